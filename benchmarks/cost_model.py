@@ -14,8 +14,8 @@ from benchmarks import plots
 from benchmarks.fleets import cost_model, node
 from benchmarks.report import Target, print_targets
 from uniorch.core.cluster import Device, Node, Profile
+from uniorch.core.formats.layer_times import LayerTiming
 from uniorch.core.job import Job
-from uniorch.core.layer_times import LayerTiming
 from uniorch.core.plan import Replica, Stage
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.cost.step import estimate_step, rows_of

@@ -10,9 +10,9 @@ from functools import cache
 
 from uniorch.core.cluster import ClusterFile
 from uniorch.core.family import model_families
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.job import Job
 from uniorch.core.plan import Replica, Stage
-from uniorch.core.plugins import Plugins
 from uniorch.hhem.catalogue import Catalogue
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.cost.network import island_of

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from uniorch.core import archive
 from uniorch.core.errors import InputError
-from uniorch.core.units import parse_duration
+from uniorch.core.formats import archive
+from uniorch.core.formats.units import parse_duration
 
 
 def crafted(*members):

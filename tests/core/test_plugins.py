@@ -5,7 +5,7 @@ import pytest
 from uniorch.core.chip import chip_backends
 from uniorch.core.family import ModelFamily, model_families
 from uniorch.core.hooks import hookimpl
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
 
 HANGING_HOOK = """
 import time

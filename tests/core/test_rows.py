@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from uniorch.core import rows
 from uniorch.core.errors import InputError
-from uniorch.core.rows import ChatRow, CompletionRow, TextRow, TokenRow, read_rows
+from uniorch.core.formats import data_rows as rows
+from uniorch.core.formats.data_rows import ChatRow, CompletionRow, TextRow, TokenRow, read_rows
 
 LINES = [
     '{"text": "naïve"}',

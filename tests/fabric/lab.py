@@ -10,7 +10,7 @@ from pathlib import Path
 from tests.needs import need
 from tests.support.commands import wait_for
 from tests.tccl import namespaces
-from uniorch.core.fabric_namespaces import inside
+from uniorch.core.fabric.namespaces import inside
 
 ADDRESSES = {"spine": "10.0.0.1", "leaf1": "10.0.0.11", "leaf2": "10.0.0.12"}
 LEAVES = ("leaf1", "leaf2")

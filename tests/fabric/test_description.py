@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tests.fabric.lab import DESCRIPTION
 from uniorch.builtin.frr import config
 from uniorch.core.errors import InputError
-from uniorch.core.fabric_file import FabricFile
-from uniorch.core.files import read_settings
+from uniorch.core.fabric.file import FabricFile
+from uniorch.core.formats.files import read_settings
 from uniorch.hhem.fabric import store
 from uniorch.hhem.fabric.layout import Layout
 

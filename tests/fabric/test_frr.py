@@ -16,7 +16,7 @@ from tests.support.commands import alive, wait_for
 from uniorch.builtin.frr.daemon import Daemon
 from uniorch.builtin.frr.driver import FrrDriver
 from uniorch.core.errors import UniOrchError
-from uniorch.core.fabric_file import FabricFile
+from uniorch.core.fabric.file import FabricFile
 from uniorch.hal.overlays import listen_in
 from uniorch.hhem.fabric.layout import Layout
 from uniorch.hhem.fabric.nodes import shortfall

@@ -12,9 +12,9 @@ from tests.fabric.lab import ADDRESSES, DESCRIPTION, LEAVES
 from uniorch.core.cluster import Device, Node
 from uniorch.core.errors import InputError, NotFoundError, UnavailableError, UniOrchError
 from uniorch.core.fabric import Attachment, FabricDriver, NodeReport, Session
-from uniorch.core.fabric_file import FabricFile
+from uniorch.core.fabric.file import FabricFile
 from uniorch.core.hooks import hookimpl
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.hal.overlays import Overlays
 from uniorch.hhem.fabric import controller, service
 from uniorch.hhem.fabric.layout import Layout

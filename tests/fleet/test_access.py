@@ -14,7 +14,7 @@ from tests.support.fleet import HEAD, running
 from tests.support.jobs import write_json
 from tests.support.tasks import task_settings
 from uniorch.core.caller import Caller
-from uniorch.core.output import OutputFolder
+from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.rpc.access import on_behalf_of
 from uniorch.rpc.channels import bearer, open_channel
 from uniorch.rpc.tokens import Tokens

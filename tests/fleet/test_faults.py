@@ -17,7 +17,7 @@ from tests.support.fleet import HEAD, running
 from tests.support.jobs import cpu_cluster, read_metrics, read_status, write_json
 from tests.support.reference import assert_same_curve
 from tests.support.tasks import plain_curve
-from uniorch.core.output import OutputFolder
+from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.sdk import Client, StepReport, UnavailableError
 from uniorch.train.state.boxes import SavedTensors
 

@@ -11,8 +11,8 @@ from tests.support.fleet import HEAD, running
 from tests.support.jobs import job_settings, read_metrics, write_json
 from tests.support.reference import train_plainly
 from tests.support.tasks import mean_loss, regression, task_settings
-from uniorch.core.output import OutputFolder
-from uniorch.core.plugins import Plugins
+from uniorch.core.formats.run_folder import OutputFolder
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.scheduling import policies
 from uniorch.sdk import InputError, JobStatus, Saved
 from uniorch.train.state.boxes import SavedTensors

@@ -10,7 +10,7 @@ import grpc
 import pytest
 
 from uniorch.core.hooks import hookimpl
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.gateway.proxy import serve_gateway
 from uniorch.rpc.access import current_caller
 from uniorch.rpc.channels import bearer, open_channel

@@ -9,7 +9,7 @@ import pytest
 
 from tests.gateway.rig import next_line, refusal, rig_in, until
 from uniorch.core.errors import InputError
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.gateway.chain import Chain
 
 DEFAULTS = ["audit", "rate_limit", "size_limit"]

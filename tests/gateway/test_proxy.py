@@ -11,7 +11,7 @@ import pytest
 from tests.gateway.rig import StandIn, next_line, refusal, rig_in, serve_stand_in, until
 from tests.needs import need
 from uniorch.core.errors import InputError
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.gateway.filter import Filter, FilterOptions
 from uniorch.rpc.access import CALLER_HEADER
 from uniorch.rpc.channels import bearer

@@ -11,7 +11,7 @@ import pytest
 from tests.needs import need_root
 from tests.support.commands import alive
 from tests.support.tasks import STUBBORN
-from uniorch.core import cgroups
+from uniorch.core.host import cgroups
 from uniorch.hal.processes import MAX_LOG_LINE_BYTES, ProcessTree
 
 SPINNER = """

@@ -5,7 +5,7 @@ import pytest
 
 from uniorch.builtin.cpu import CpuBackend
 from uniorch.core.cluster import Node
-from uniorch.core.folders import cache_folder
+from uniorch.core.host.folders import cache_folder
 from uniorch.hal import profiles
 from uniorch.hal.interpreters import Interpreters
 from uniorch.hal.inventory import numbered

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.fleets import cost_model, llama, node
-from uniorch.core.launch import RankTiming, StepReport
+from uniorch.core.worker_protocol import RankTiming, StepReport
 from uniorch.hhem.balance import Balancer
 from uniorch.hhem.estimate import Estimate
 from uniorch.hhem.planning.planner import plan_job

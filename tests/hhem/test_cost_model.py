@@ -15,15 +15,15 @@ from benchmarks.fleets import PLUGINS, cost_model, llama, node
 from tests.support.jobs import CONFIGS, make_model
 from uniorch.core.errors import InputError
 from uniorch.core.family import model_families
+from uniorch.core.formats.layer_times import LayerTiming
 from uniorch.core.job import Job
-from uniorch.core.layer_times import LayerTiming
 from uniorch.core.plan import Replica, Stage
-from uniorch.core.timeline import play
 from uniorch.hhem.cost import operators
 from uniorch.hhem.cost.factors import FactorFile, Factors, chip_key
 from uniorch.hhem.cost.memory import layer_activation_bytes, microbatches_in_flight
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.cost.schedule import StageTime, pipeline_seconds
+from uniorch.hhem.cost.timeline import play
 from uniorch.hhem.planning.planner import plan_job
 from uniorch.hhem.shape import shape_from_config
 from uniorch.tccl.topology import Link

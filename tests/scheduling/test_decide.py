@@ -7,7 +7,7 @@ import pytest
 
 from tests.scheduling.fleets import A100, V100, ask, elastic, fleet, rigid, script
 from uniorch.core.errors import UniOrchError
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.scheduling import Decision, Policy, Pool, Quota, policies
 from uniorch.core.shapes import steps_per_second
 

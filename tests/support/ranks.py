@@ -12,11 +12,11 @@ from tests.support.jobs import read_metrics
 from uniorch.core.cluster import Device, Node, Profile
 from uniorch.core.errors import InputError, UniOrchError
 from uniorch.core.family import model_families
-from uniorch.core.hub import read_config
+from uniorch.core.formats.hub import read_config
+from uniorch.core.formats.run_folder import OutputFolder
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.job import Job
-from uniorch.core.launch import Assignment
-from uniorch.core.output import OutputFolder
-from uniorch.core.plugins import Plugins
+from uniorch.core.worker_protocol import Assignment
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.planning.planner import plan_job
 from uniorch.hhem.shape import shape_from_config

@@ -17,7 +17,7 @@ from tests.support.jobs import cpu_cluster, job_settings, read_metrics, read_sta
 from tests.support.ranks import exported_model
 from tests.support.reference import assert_same_curve, assert_same_weights, train_plainly
 from tests.support.tasks import task_settings
-from uniorch.core.output import OutputFolder
+from uniorch.core.formats.run_folder import OutputFolder
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LONG_RUN = {"steps": 100_000, "optimizer": {"name": "sgd", "lr": 0.01}, "layout": {"dp": 2}}

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import uniorch.tccl.torch as tccl
 from tests.support.ranks import PROCESSES
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.tccl.topology import Link, Rank, derive_topology
 
 PATIENCE_SECONDS = 150

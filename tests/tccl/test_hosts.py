@@ -18,7 +18,7 @@ from tests.support.ranks import PROCESSES
 from tests.tccl import namespaces
 from tests.tccl.job import Job, receive, summed
 from uniorch.builtin.transports import shm
-from uniorch.tccl import network
+from uniorch.core.host import network
 from uniorch.tccl.errors import SettingError
 
 CLONE_NEWNET = 0x40000000

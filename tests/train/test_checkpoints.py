@@ -10,7 +10,7 @@ from tests.support.jobs import job_settings, make_model, ragged_rows, read_metri
 from tests.support.ranks import exported_model, run_ranks, train
 from tests.support.reference import assert_same_curve, assert_same_weights
 from uniorch.core.errors import InputError, UniOrchError
-from uniorch.core.output import OutputFolder
+from uniorch.core.formats.run_folder import OutputFolder
 
 ONE, TWO = [replica(8, (4, 0))], [replica(5, (4, 0)), replica(3, (4, 1))]
 ADAMW = {"name": "adamw", "lr": 3e-3}

@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.vendors.standins import ascend, nvidia, rocm, torches
 from tests.vendors.standins.machine import MASKS
 from uniorch.core.chip import backend_of, chip_backends
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.hal.inventory import discover
 
 

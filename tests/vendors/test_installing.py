@@ -16,7 +16,7 @@ REPORT = """
 import json, sys
 from uniorch.cli.doctor import unused_finding
 from uniorch.core.chip import chip_backends
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
 backends = chip_backends(Plugins.installed())
 print(json.dumps({name: unused_finding(backends[name]).detail for name in backends.keys() - {"cpu"}}))
 assert "torch" not in sys.modules

@@ -14,8 +14,8 @@ from tests.vendors.fleet import three_vendors
 from tests.vendors.standins import ascend, nvidia
 from uniorch.core.chip import chip_backends
 from uniorch.core.errors import InputError, UniOrchError
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.job import Job
-from uniorch.core.plugins import Plugins
 from uniorch.hal import interpreters as module
 from uniorch.hal.interpreters import Interpreters
 from uniorch.hal.inventory import discover

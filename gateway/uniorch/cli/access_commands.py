@@ -15,7 +15,7 @@ import typer
 from uniorch.cli.connection import JsonOption, StateOption
 from uniorch.cli.terminal import make_console, make_table, print_json
 from uniorch.core.errors import InputError
-from uniorch.core.folders import state_folder
+from uniorch.core.host.folders import state_folder
 
 if TYPE_CHECKING:
     from uniorch.rpc.state import StateFolder
@@ -41,7 +41,7 @@ def create(
     as_json: JsonOption = False,
 ) -> None:
     """Print a new token. Only its hash is kept, so it cannot be shown again."""
-    from uniorch.core.files import explained
+    from uniorch.core.formats.files import explained
 
     store = _tokens(state)
     record, token = store.create(user, team, role.value)

@@ -13,10 +13,10 @@ from pathlib import Path
 from uniorch.cli.doctor import Finding, report, torch_finding
 from uniorch.core.chip import ChipBackend, chip_backends, devices_of
 from uniorch.core.cluster import Device, Node
-from uniorch.core.environment import ANSWER_PREFIX
 from uniorch.core.errors import InputError, UniOrchError, suggest
-from uniorch.core.plugins import Plugins
-from uniorch.core.units import format_bytes
+from uniorch.core.formats.units import format_bytes
+from uniorch.core.host.plugin_loader import Plugins
+from uniorch.core.host.python_env import ANSWER_PREFIX
 from uniorch.hal.interpreters import Interpreters, run_python
 from uniorch.hal.inventory import LOCAL_NODE, numbered, with_health
 from uniorch.hal.profiles import profiled

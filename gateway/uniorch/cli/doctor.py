@@ -15,13 +15,13 @@ from uniorch.cli.terminal import print_json, printable
 from uniorch.core.chip import ChipBackend, chip_backends, devices_of
 from uniorch.core.cluster import Device
 from uniorch.core.errors import UniOrchError
-from uniorch.core.units import format_bytes
+from uniorch.core.formats.units import format_bytes
+from uniorch.core.host.network import LOOPBACK, listen
 from uniorch.hal.interpreters import Interpreters, by_backend
 from uniorch.hal.inventory import Inventory, with_health
 from uniorch.hal.processes import ProcessTree
 from uniorch.hal.profiles import profiled
 from uniorch.hal.torchrun import torchrun_command
-from uniorch.tccl.network import LOOPBACK, listen
 
 ENOUGH_SHARED_BYTES = 256 << 20
 ALL_REDUCE_SECONDS = 90

@@ -11,8 +11,8 @@ from pathlib import Path
 from uniorch.core.chip import chip_backends
 from uniorch.core.cluster import ClusterFile
 from uniorch.core.errors import InputError
-from uniorch.core.folders import cache_folder
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.folders import cache_folder
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.gateway.proxy import serve_gateway
 from uniorch.hal.inventory import Inventory, split_cluster
 from uniorch.hal.servicer import serve_hal

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from uniorch.cli.packages import require
 from uniorch.core.errors import InputError
-from uniorch.core.output import OutputFolder
+from uniorch.core.formats.run_folder import OutputFolder
 
 
 def run_export(output: Path, target: Path, step: int | None, precision: str, *, adapter: bool) -> None:

@@ -16,8 +16,8 @@ from uniorch.cli.fabric_text import print_changes, print_networks, print_routes,
 from uniorch.cli.terminal import print_json
 from uniorch.core.errors import UniOrchError
 from uniorch.core.fabric import FabricStatus
-from uniorch.core.fabric_file import FabricFile
-from uniorch.core.files import read_settings
+from uniorch.core.fabric.file import FabricFile
+from uniorch.core.formats.files import read_settings
 from uniorch.rpc.channels import SLOW_CALL_SECONDS, bearer, open_channel
 from uniorch.rpc.convert import from_message, to_message
 from uniorch.rpc.errors import calling

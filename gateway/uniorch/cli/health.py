@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from uniorch.core.errors import InputError, UnavailableError, suggest
-from uniorch.core.folders import state_folder
+from uniorch.core.host.folders import state_folder
 
 if TYPE_CHECKING:
     from uniorch.rpc.state import StateFolder

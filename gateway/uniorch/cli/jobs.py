@@ -10,11 +10,11 @@ from typing import Any, TextIO
 
 from uniorch.cli.terminal import print_json, printable
 from uniorch.core.errors import InputError, UniOrchError
+from uniorch.core.formats.data_rows import preview_data
+from uniorch.core.formats.schema import describe_problem, validate
 from uniorch.core.job import Job
-from uniorch.core.launch import progress_line
-from uniorch.core.rows import preview_data
-from uniorch.core.schema import describe_problem, validate
 from uniorch.core.status import JobEvent, JobStatus
+from uniorch.core.worker_protocol import progress_line
 from uniorch.sdk import Client, LogLine, Saved, StepReport
 
 

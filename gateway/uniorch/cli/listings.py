@@ -10,8 +10,8 @@ from dataclasses import asdict
 
 from uniorch.cli.plan_text import chip_label
 from uniorch.cli.terminal import make_console, make_table, print_json, printable
+from uniorch.core.formats.units import format_duration
 from uniorch.core.status import JobStatus, NodeStatus, QuotaUse
-from uniorch.core.units import format_duration
 
 
 def show_jobs(jobs: Sequence[JobStatus], *, as_json: bool) -> None:

@@ -19,7 +19,7 @@ from uniorch.cli.health import health
 from uniorch.cli.simulate import simulate
 from uniorch.cli.terminal import printable
 from uniorch.core.errors import UniOrchError
-from uniorch.core.imports import lasting_imports
+from uniorch.core.host.gc_freeze import lasting_imports
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(bench.app, name="bench", help="Measure this machine or fleet.")

@@ -10,8 +10,8 @@ from uniorch.cli.plan_text import show_plan
 from uniorch.cli.plot_file import check_plot
 from uniorch.cli.terminal import make_console, print_json
 from uniorch.core.job import Job
-from uniorch.core.launch import plan_document
 from uniorch.core.plan import Plan
+from uniorch.core.worker_protocol import plan_document
 
 
 def run_plan(job_path: Path, cluster: Path | None, plot: Path | None, *, as_json: bool) -> None:

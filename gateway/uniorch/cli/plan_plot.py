@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 from uniorch.cli.plan_text import alike_replicas, chip_label
 from uniorch.cli.plot_file import save_plot
 from uniorch.core.plan import Plan, Replica
-from uniorch.core.timeline import play
+from uniorch.hhem.cost.timeline import play
 
 MAX_ROWS = 12
 MAX_SPANS = 200_000

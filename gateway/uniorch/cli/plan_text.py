@@ -9,8 +9,8 @@ from rich.console import Console
 
 from uniorch.cli.terminal import make_table, printable
 from uniorch.core.cluster import Device
+from uniorch.core.formats.units import format_bytes
 from uniorch.core.plan import Alternative, Plan, Replica
-from uniorch.core.units import format_bytes
 
 MAX_SEPARATE_REPLICAS = 8
 _SOURCES = {

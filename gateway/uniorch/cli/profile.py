@@ -15,10 +15,10 @@ from uniorch.cli.terminal import printable
 from uniorch.core.chip import ChipBackend, chip_backends
 from uniorch.core.cluster import Device
 from uniorch.core.errors import InputError, UniOrchError
-from uniorch.core.files import write_json
-from uniorch.core.hub import read_config
+from uniorch.core.formats.files import write_json
+from uniorch.core.formats.hub import read_config
+from uniorch.core.formats.layer_times import LayerTimes, LayerTiming
 from uniorch.core.job import Job
-from uniorch.core.layer_times import LayerTimes, LayerTiming
 from uniorch.hal.interpreters import Interpreters
 from uniorch.hal.processes import ProcessTree
 from uniorch.hhem.planning.layout import choose_precision

@@ -13,10 +13,10 @@ from rich.text import Text
 
 from uniorch.cli.plan_text import chip_label, show_plan
 from uniorch.cli.terminal import make_table, printable
+from uniorch.core.formats.units import format_duration
 from uniorch.core.job import Job
-from uniorch.core.launch import StepReport
 from uniorch.core.plan import Plan
-from uniorch.core.units import format_duration
+from uniorch.core.worker_protocol import StepReport
 
 MAX_DEVICES_SHOWN = 16
 REDRAW_SECONDS = 0.5

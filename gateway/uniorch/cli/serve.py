@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING
 
 from uniorch.cli.signals import on_interrupt
 from uniorch.core.errors import InputError
-from uniorch.core.folders import state_folder
-from uniorch.core.imports import lasting_imports
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.folders import state_folder
+from uniorch.core.host.gc_freeze import lasting_imports
+from uniorch.core.host.network import LOOPBACK, advertised_address, is_loopback
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.rpc.channels import TLS_PREFIX, join_address, split_address
 from uniorch.rpc.state import CA_VARIABLE, TOKEN_VARIABLE, StateFolder, checked_token, read_certificate, read_token
-from uniorch.tccl.network import LOOPBACK, advertised_address, is_loopback
 
 if TYPE_CHECKING:
     from uniorch.hal.inventory import Inventory

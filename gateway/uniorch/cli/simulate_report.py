@@ -8,7 +8,7 @@ from pathlib import Path
 from uniorch.cli.plot_file import check_plot
 from uniorch.cli.terminal import make_console, make_table, print_json, printable
 from uniorch.core.errors import InputError, suggest
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.scheduling import DEFAULT_POLICY, Policy, policies
 from uniorch.hhem.simulation.engine import simulate
 from uniorch.hhem.simulation.metrics import Metrics, measure

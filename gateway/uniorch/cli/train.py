@@ -14,10 +14,10 @@ from uniorch.cli.signals import on_interrupt
 from uniorch.cli.terminal import make_console, printable
 from uniorch.core.chip import chip_backends
 from uniorch.core.errors import InputError, UniOrchError
+from uniorch.core.formats.data_rows import preview_data
+from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.job import Job
-from uniorch.core.launch import progress_line
-from uniorch.core.output import OutputFolder
-from uniorch.core.rows import preview_data
+from uniorch.core.worker_protocol import progress_line
 from uniorch.hal.interpreters import Interpreters
 from uniorch.hal.inventory import with_health
 from uniorch.rpc.tasks import in_background

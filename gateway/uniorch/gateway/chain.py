@@ -11,9 +11,9 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, Field, create_model
 
 from uniorch.core.errors import InputError, suggest
-from uniorch.core.files import Watched, read_settings
-from uniorch.core.plugins import Plugins
-from uniorch.core.schema import Settings, Whole
+from uniorch.core.formats.files import Watched, read_settings
+from uniorch.core.formats.schema import Settings, Whole
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.gateway.filter import Filter, FilterOptions
 from uniorch.gateway.routes import AGENT_METHODS, ROUTES
 

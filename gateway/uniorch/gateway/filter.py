@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 from pydantic import AfterValidator
 
 from uniorch.core.caller import Caller, checked_team
-from uniorch.core.schema import Listed, Settings
+from uniorch.core.formats.schema import Listed, Settings
 
 if TYPE_CHECKING:
     from uniorch.core.job import Job

@@ -15,7 +15,7 @@ from typing import Any
 import grpc
 
 from uniorch.core.errors import UniOrchError
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.gateway.calls import RoutedCall
 from uniorch.gateway.chain import Chain, Steps
 from uniorch.gateway.counts import Counts

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from uniorch.core.caller import Caller
-from uniorch.core.files import Watched
+from uniorch.core.formats.files import Watched
 from uniorch.gateway.routes import AGENT_METHODS, ROUTES, Route
 from uniorch.rpc.access import on_behalf_of
 from uniorch.rpc.channels import bearer, open_channel

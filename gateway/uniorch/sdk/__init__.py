@@ -11,9 +11,9 @@ from uniorch.core.errors import (
     UniOrchError,
 )
 from uniorch.core.job import Job
-from uniorch.core.launch import Saved, StepReport
 from uniorch.core.plan import Plan
 from uniorch.core.status import JobStatus, LogLine, NodeStatus, QuotaUse
+from uniorch.core.worker_protocol import Saved, StepReport
 from uniorch.sdk.async_client import AsyncClient
 from uniorch.sdk.client import Client
 

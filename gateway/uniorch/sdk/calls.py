@@ -13,10 +13,10 @@ from typing import Any
 
 from uniorch.core.cluster import ClusterFile
 from uniorch.core.errors import InputError, UnavailableError
-from uniorch.core.folders import state_folder
+from uniorch.core.formats.schema import describe_problem, validate
+from uniorch.core.host.folders import state_folder
 from uniorch.core.job import Job
 from uniorch.core.resources import Script
-from uniorch.core.schema import describe_problem, validate
 from uniorch.core.status import JobEvent
 from uniorch.rpc.channels import TLS_PREFIX, split_address
 from uniorch.rpc.convert import event_from_message, job_to_message, to_message, work_fields
@@ -117,7 +117,7 @@ def script(
     team: str,
     request_id: str | None,
 ) -> Submission:
-    from uniorch.core.archive import pack
+    from uniorch.core.formats.archive import pack
 
     if isinstance(command, str):
         raise InputError('command: should be a list of words, such as ["python", "train.py"]; no shell reads it')

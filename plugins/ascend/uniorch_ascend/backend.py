@@ -12,8 +12,8 @@ from typing import Any
 from uniorch.core.accelerator import AcceleratorBackend
 from uniorch.core.chip import Health
 from uniorch.core.cluster import Device
-from uniorch.core.deadline import explain
 from uniorch.core.errors import UniOrchError
+from uniorch.core.host.deadline import explain
 from uniorch.core.job import Precision
 from uniorch_ascend import npu_smi
 

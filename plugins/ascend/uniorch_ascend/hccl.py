@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 
-from uniorch.tccl import network
+from uniorch.core.host import network
 from uniorch.tccl.adapter import Communicator, Membership
 from uniorch.tccl.vendor_adapter import VendorAdapter, group_options
 from uniorch_ascend.backend import generation

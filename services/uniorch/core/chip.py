@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from uniorch.core import cgroups
 from uniorch.core.cluster import Device
-from uniorch.core.deadline import PluginError, within_deadline
 from uniorch.core.errors import UniOrchError
-from uniorch.core.plugins import Plugins
+from uniorch.core.host import cgroups
+from uniorch.core.host.deadline import PluginError, within_deadline
+from uniorch.core.host.plugin_loader import Plugins
 
 if TYPE_CHECKING:
     import torch

@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from uniorch.core.files import read_settings
+from uniorch.core.formats.files import read_settings
+from uniorch.core.formats.schema import AnyCase, Real, Settings, Whole, refuse_repeats
 from uniorch.core.job import Precision
-from uniorch.core.schema import AnyCase, Real, Settings, Whole, refuse_repeats
 
 MAX_DEVICES = 16_384
 NODE_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
 
 TensorStyle = Literal["column", "row", "partial"]
 

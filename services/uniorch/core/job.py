@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, model_validator
 
 from uniorch.core.errors import InputError
-from uniorch.core.files import read_settings
+from uniorch.core.formats.files import read_settings
+from uniorch.core.formats.schema import UNION_TAG, AnyCase, Real, Settings, Whole, describe_problem, validate
 from uniorch.core.resources import Scheduling, Script
-from uniorch.core.schema import UNION_TAG, AnyCase, Real, Settings, Whole, describe_problem, validate
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Count = Annotated[Whole, Field(ge=1, le=1 << 20)]

@@ -8,8 +8,8 @@ from typing import Annotated
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from uniorch.core.errors import InputError
-from uniorch.core.schema import AnyCase, Listed, Real, Settings, Whole
-from uniorch.core.units import parse_duration
+from uniorch.core.formats.schema import AnyCase, Listed, Real, Settings, Whole
+from uniorch.core.formats.units import parse_duration
 
 MAX_COMMAND_CHARACTERS = 100_000
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
 
 DEFAULT_POLICY = "hhem"
 ROUND_SECONDS = 360.0

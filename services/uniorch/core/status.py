@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from uniorch.core.cluster import Device
-from uniorch.core.launch import Saved, StepReport
 from uniorch.core.plan import Plan
+from uniorch.core.worker_protocol import Saved, StepReport
 
 State = Literal["queued", "starting", "running", "succeeded", "failed", "cancelled"]
 FINAL_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled")

@@ -23,11 +23,11 @@ from pydantic import TypeAdapter
 import uniorch.tccl.torch as tccl
 from uniorch.core.chip import ChipBackend, backend_of
 from uniorch.core.cluster import Device
-from uniorch.core.deadline import explain
-from uniorch.core.environment import ANSWER_PREFIX
 from uniorch.core.errors import UniOrchError
-from uniorch.core.plugins import Plugins
-from uniorch.core.units import format_bytes
+from uniorch.core.formats.units import format_bytes
+from uniorch.core.host.deadline import explain
+from uniorch.core.host.plugin_loader import Plugins
+from uniorch.core.host.python_env import ANSWER_PREFIX
 from uniorch.device.chip import Chip
 from uniorch.tccl import conformance
 

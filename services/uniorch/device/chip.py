@@ -18,7 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 from uniorch.core.chip import ChipBackend, Memory, backend_of, chip_backends, find_devices
 from uniorch.core.cluster import Device
 from uniorch.core.errors import InputError, UniOrchError, suggest
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.hal.orders import DEVICE_VARIABLE
 from uniorch.train.precision import DTYPES
 from uniorch.train.private_api import map_tensors, was_changed

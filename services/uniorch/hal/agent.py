@@ -16,7 +16,7 @@ from typing import IO
 from uniorch.core.chip import ChipBackend
 from uniorch.core.cluster import Device, Node
 from uniorch.core.errors import InputError, LimitError, NotFoundError, StaleAttemptError
-from uniorch.core.launch import Assignment
+from uniorch.core.worker_protocol import Assignment
 from uniorch.hal.attempt import Attempt
 from uniorch.hal.interpreters import Interpreters
 from uniorch.hal.inventory import Inventory, with_health

@@ -12,7 +12,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from uniorch.core.launch import (
+from uniorch.core.host.network import listen
+from uniorch.core.status import Exited, LogLine, Worker
+from uniorch.core.worker_protocol import (
     ASSIGNMENT,
     Assignment,
     Directive,
@@ -24,13 +26,11 @@ from uniorch.core.launch import (
     StepReport,
     Training,
 )
-from uniorch.core.status import Exited, LogLine, Worker
 from uniorch.hal.orders import Order
 from uniorch.hal.overlays import listen_in, worker_environment
 from uniorch.hal.processes import ProcessTree
 from uniorch.hal.torchrun import torchrun_command
 from uniorch.rpc.tasks import Signal
-from uniorch.tccl.network import listen
 
 Event = Worker | Training | StepReport | Saved | LogLine | Failure | Exited
 

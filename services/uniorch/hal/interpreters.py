@@ -20,8 +20,8 @@ from pydantic import TypeAdapter
 
 from uniorch.core.chip import ChipBackend
 from uniorch.core.cluster import Device, Node
-from uniorch.core.environment import ANSWER_PREFIX, Environment
 from uniorch.core.errors import InputError, UniOrchError, suggest
+from uniorch.core.host.python_env import ANSWER_PREFIX, Environment
 from uniorch.core.job import Job
 from uniorch.rpc.state import TOKEN_VARIABLE
 

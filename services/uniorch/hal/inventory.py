@@ -10,7 +10,7 @@ from pathlib import Path
 
 from uniorch.core.chip import ChipBackend, Health, find_devices, warn_unlisted
 from uniorch.core.cluster import ClusterFile, Device, Node, NodeSpec
-from uniorch.core.deadline import PluginError, within_deadline
+from uniorch.core.host.deadline import PluginError, within_deadline
 
 LOCAL_NODE = "local"
 # Beyond these, a cluster file's CPU nodes describe a fleet; nobody means to run that on one machine.

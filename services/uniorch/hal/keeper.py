@@ -23,7 +23,7 @@ from typing import Any
 
 import psutil
 
-from uniorch.core.fabric_namespaces import enter
+from uniorch.core.fabric.namespaces import enter
 from uniorch.hal.throttle import Throttle, throttle
 
 GRACE_SECONDS = 3.0
@@ -57,7 +57,7 @@ class Keeper:
             self._end_descendants()
             shutil.rmtree(self._orders["folder"], ignore_errors=True)
         if self._orphaned and self._orders["output"]:  # Otherwise the head says what became of the job.
-            from uniorch.core.output import OutputFolder  # Slow to import, and seldom needed.
+            from uniorch.core.formats.run_folder import OutputFolder  # Slow to import, and seldom needed.
 
             OutputFolder(Path(self._orders["output"])).mark(self._orders["job_id"], "failed")
         return 1 if self._status is None or self._status < 0 else self._status
@@ -132,7 +132,7 @@ def settle_in(orders: dict[str, Any]) -> None:
         if orders["archive_fd"] is None:
             Path(folder).mkdir(mode=0o700, parents=True)
         else:
-            from uniorch.core.archive import unpack
+            from uniorch.core.formats.archive import unpack
 
             with os.fdopen(orders["archive_fd"], "rb") as archive:
                 unpack(archive, Path(folder))

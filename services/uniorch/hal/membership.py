@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from uniorch.core.errors import StaleAttemptError, UnavailableError, UniOrchError
-from uniorch.core.launch import HEARTBEAT_SECONDS, Assignment
+from uniorch.core.host.network import advertised_address, is_loopback
+from uniorch.core.worker_protocol import HEARTBEAT_SECONDS, Assignment
 from uniorch.hal.agent import Agent
 from uniorch.rpc.channels import TLS_PREFIX, AgentAccess, Peers, join_address, split_address
 from uniorch.rpc.convert import to_message
 from uniorch.rpc.state import Identity
-from uniorch.tccl.network import advertised_address, is_loopback
 from uniorch.v1 import hhem_pb2, tccl_pb2
 
 REGISTER_SECONDS = 3.0

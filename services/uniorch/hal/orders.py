@@ -12,8 +12,8 @@ from typing import Any
 
 from uniorch.core.cluster import Device
 from uniorch.core.errors import UniOrchError
-from uniorch.core.launch import Assignment
 from uniorch.core.resources import Script
+from uniorch.core.worker_protocol import Assignment
 
 DEVICE_VARIABLE = "UNIORCH_DEVICE"
 

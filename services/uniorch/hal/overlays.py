@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 import grpc
 
 from uniorch.core.errors import InputError, UniOrchError, suggest
-from uniorch.core.fabric_namespaces import OVERLAY_INTERFACE, inside
-from uniorch.core.plugins import Plugins
+from uniorch.core.fabric.namespaces import OVERLAY_INTERFACE, inside
+from uniorch.core.host.network import INTERFACE_SETTING, listen
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.rpc.convert import from_message, to_message
-from uniorch.tccl.network import INTERFACE_SETTING, listen
 from uniorch.v1 import fabric_pb2 as pb
 from uniorch.v1 import fabric_pb2_grpc
 

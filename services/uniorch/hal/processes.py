@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from uniorch.core.launch import SOCKET_VARIABLE, Directive, Hello, Message, Ready, decode, encode
+from uniorch.core.worker_protocol import SOCKET_VARIABLE, Directive, Hello, Message, Ready, decode, encode
 from uniorch.rpc.state import TOKEN_VARIABLE
 
 MAX_LOG_LINE_BYTES = 8192

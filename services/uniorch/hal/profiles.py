@@ -15,9 +15,9 @@ import psutil
 
 from uniorch.core.cluster import Device, Node, Profile
 from uniorch.core.errors import UniOrchError
-from uniorch.core.files import write_json
-from uniorch.core.folders import cache_folder
-from uniorch.core.launch import Measured, Message
+from uniorch.core.formats.files import write_json
+from uniorch.core.host.folders import cache_folder
+from uniorch.core.worker_protocol import Measured, Message
 from uniorch.hal.interpreters import Interpreters
 from uniorch.hal.processes import ProcessTree
 

@@ -12,12 +12,13 @@ from typing import Any
 import grpc
 
 from uniorch.core.chip import chip_backends
-from uniorch.core.hub import local_folder
+from uniorch.core.formats.hub import local_folder
+from uniorch.core.host.network import is_loopback
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.job import BYTE_TOKENIZER, Job
-from uniorch.core.launch import Assignment, Directive, Fork
 from uniorch.core.plan import Plan
-from uniorch.core.plugins import Plugins
 from uniorch.core.resources import Script
+from uniorch.core.worker_protocol import Assignment, Directive, Fork
 from uniorch.hal.agent import Agent
 from uniorch.hal.interpreters import Interpreters
 from uniorch.hal.inventory import Inventory
@@ -30,7 +31,6 @@ from uniorch.rpc.server import serving
 from uniorch.rpc.state import StateFolder
 from uniorch.rpc.tasks import in_background
 from uniorch.rpc.uploads import Uploads
-from uniorch.tccl.network import is_loopback
 from uniorch.tccl.probe import ProbeServer, measure_link
 from uniorch.v1 import hal_pb2 as pb
 from uniorch.v1 import hal_pb2_grpc, job_pb2, plan_pb2, tccl_pb2

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from uniorch.core import cgroups
+from uniorch.core.host import cgroups
 
 METHOD_VARIABLE = "UNIORCH_THROTTLE"
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 
 from uniorch.core.cluster import Device
 from uniorch.core.errors import InputError, UniOrchError
+from uniorch.core.formats.units import format_duration
 from uniorch.core.job import Job
 from uniorch.core.plan import Plan
 from uniorch.core.resources import Script
-from uniorch.core.units import format_duration
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.fleet import Fleet
 from uniorch.hhem.kinds import Kinds

@@ -6,8 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from uniorch.core.launch import Directive, RankTiming, StepReport
 from uniorch.core.plan import Plan, Replica
+from uniorch.core.worker_protocol import Directive, RankTiming, StepReport
 from uniorch.hhem.cost.factors import Factors, chip_key
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.cost.step import estimate_step, rows_of

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from uniorch.core.errors import UniOrchError
 from uniorch.core.job import Job
-from uniorch.core.launch import Failure
 from uniorch.core.scheduling import Demand
+from uniorch.core.worker_protocol import Failure
 from uniorch.hhem.admission import Admission, covers
 from uniorch.hhem.jobs import Entry
 from uniorch.hhem.kinds import Kinds

@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.job import Job
-from uniorch.core.launch import Fork, Saved, StepReport, Training
-from uniorch.core.output import OutputFolder
 from uniorch.core.plan import Plan
 from uniorch.core.status import Worker
+from uniorch.core.worker_protocol import Fork, Saved, StepReport, Training
 from uniorch.hhem.jobs import Entry
 from uniorch.hhem.launch import Launch, Outcome, Wiring
 from uniorch.hhem.run import Run

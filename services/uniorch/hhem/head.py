@@ -13,8 +13,8 @@ from pathlib import Path
 from uniorch.core.caller import Caller, team_of
 from uniorch.core.cluster import ClusterFile
 from uniorch.core.errors import InputError, LimitError, NotFoundError, PermissionDeniedError
+from uniorch.core.formats.run_folder import STATUS, OutputFolder
 from uniorch.core.job import Job, most_devices
-from uniorch.core.output import STATUS, OutputFolder
 from uniorch.core.plan import Plan
 from uniorch.core.resources import Script
 from uniorch.core.scheduling import Policy, Quota

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 from uniorch.core.cluster import Device
 from uniorch.core.errors import InputError, LimitError, NotFoundError, UnavailableError, UniOrchError
-from uniorch.core.launch import Directive, Failure, Saved, StepReport
+from uniorch.core.host.network import LOOPBACK
 from uniorch.core.status import Exited, LogLine, Worker
+from uniorch.core.worker_protocol import Directive, Failure, Saved, StepReport
 from uniorch.hhem.fabric.service import Fabric
 from uniorch.hhem.fleet import Fleet
 from uniorch.hhem.jobs import Entry, Jobs
@@ -23,7 +24,6 @@ from uniorch.rpc.channels import CALL_SECONDS, SLOW_CALL_SECONDS, Peers
 from uniorch.rpc.convert import event_from_message, to_message
 from uniorch.rpc.tasks import in_background
 from uniorch.rpc.uploads import Uploads, chunk_of
-from uniorch.tccl.network import LOOPBACK
 from uniorch.tccl.topology import Rank
 from uniorch.v1 import hal_pb2, tccl_pb2
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from uniorch.core.cluster import ChipSpec, Node
 from uniorch.core.family import model_families
-from uniorch.core.hub import read_config
+from uniorch.core.formats.hub import read_config
+from uniorch.core.formats.layer_times import LayerTimes
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.job import Job
-from uniorch.core.layer_times import LayerTimes
-from uniorch.core.plugins import Plugins
 from uniorch.hhem.catalogue import Catalogue
 from uniorch.hhem.cost.factors import FactorFile
 from uniorch.hhem.cost.model import CostModel

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from uniorch.core.cluster import Device, Node
 from uniorch.core.errors import InputError, UnavailableError, UniOrchError
 from uniorch.core.job import Job
-from uniorch.core.launch import Directive, Saved, StepReport, Training
 from uniorch.core.plan import Plan
 from uniorch.core.status import Worker
+from uniorch.core.worker_protocol import Directive, Saved, StepReport, Training
 from uniorch.hhem.balance import Balancer
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.jobs import Entry

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from uniorch.core.errors import LimitError, UniOrchError
+from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.job import Job
-from uniorch.core.output import OutputFolder
 from uniorch.core.scheduling import Decision, Demand, Policy, Snapshot
 from uniorch.hhem.admission import Admission
 from uniorch.hhem.decide import decide

@@ -13,7 +13,7 @@ import grpc
 from uniorch.core.caller import team_of
 from uniorch.core.cluster import Node
 from uniorch.core.errors import InputError, suggest
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.scheduling import DEFAULT_POLICY, policies
 from uniorch.hhem.cost.factors import FactorFile
 from uniorch.hhem.fabric.service import Fabric

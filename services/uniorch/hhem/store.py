@@ -10,8 +10,8 @@ from pathlib import Path
 
 from uniorch.core.cluster import Device, Node
 from uniorch.core.errors import InputError, LimitError, UniOrchError
-from uniorch.core.launch import StepReport
 from uniorch.core.status import JobEvent, JobStatus, LogLine
+from uniorch.core.worker_protocol import StepReport
 from uniorch.rpc.convert import event_to_message, from_message, to_message
 from uniorch.v1 import hhem_pb2 as pb
 from uniorch.v1 import plan_pb2

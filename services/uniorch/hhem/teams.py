@@ -12,9 +12,9 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from uniorch.core.caller import checked_team
 from uniorch.core.cluster import ChipId
 from uniorch.core.errors import InputError
-from uniorch.core.files import Watched, read_settings
+from uniorch.core.formats.files import Watched, read_settings
+from uniorch.core.formats.schema import Settings, Whole, refuse_repeats
 from uniorch.core.scheduling import Quota
-from uniorch.core.schema import Settings, Whole, refuse_repeats
 
 Count = Annotated[Whole, Field(ge=0, le=1 << 20)]
 

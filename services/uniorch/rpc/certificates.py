@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from uniorch.core.errors import InputError
-from uniorch.core.files import explained
+from uniorch.core.formats.files import explained
 from uniorch.rpc.state import AGENT_NAME, Identity, StateFolder
 
 AUTHORITY_DAYS = 3650

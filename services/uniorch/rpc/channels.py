@@ -10,9 +10,9 @@ from typing import Any
 import grpc
 
 from uniorch.core.errors import InputError
+from uniorch.core.host.network import is_loopback
 from uniorch.rpc.errors import calling
 from uniorch.rpc.state import AGENT_NAME, StateFolder
-from uniorch.tccl.network import is_loopback
 from uniorch.v1 import hal_pb2_grpc, hhem_pb2_grpc, tccl_pb2_grpc
 
 MAX_MESSAGE_BYTES = 16 << 20

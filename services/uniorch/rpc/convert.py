@@ -15,11 +15,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from uniorch.core.cluster import ClusterFile
 from uniorch.core.errors import InputError
+from uniorch.core.formats.schema import describe_problem, validate
 from uniorch.core.job import Job
-from uniorch.core.launch import Failure, Saved, StepReport, Training
 from uniorch.core.resources import Script
-from uniorch.core.schema import describe_problem, validate
 from uniorch.core.status import Exited, JobStatus, LogLine, Worker
+from uniorch.core.worker_protocol import Failure, Saved, StepReport, Training
 from uniorch.v1 import hhem_pb2, job_pb2
 
 MessageT = TypeVar("MessageT", bound=Message)

@@ -14,11 +14,11 @@ from grpc_reflection.v1alpha import reflection
 
 from uniorch.core.caller import Caller
 from uniorch.core.errors import InputError, UniOrchError
+from uniorch.core.host.network import is_loopback
 from uniorch.rpc.access import Access, current_caller
 from uniorch.rpc.channels import MAX_MESSAGE_BYTES, TLS_PREFIX, join_address, split_address
 from uniorch.rpc.errors import status_of
 from uniorch.rpc.state import Identity, StateFolder
-from uniorch.tccl.network import is_loopback
 
 # Given a call's method and metadata, names the caller or raises.
 Check = Callable[[str, Mapping[str, Any]], Caller]

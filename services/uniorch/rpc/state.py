@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from uniorch.core.errors import AuthenticationError, InputError, UnavailableError, UniOrchError
-from uniorch.core.files import explained, read_text, write_text
+from uniorch.core.formats.files import explained, read_text, write_text
 
 TOKEN_VARIABLE = "UNIORCH_TOKEN"
 CA_VARIABLE = "UNIORCH_CA"

@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from uniorch.core.caller import Caller, Role, checked_team
 from uniorch.core.errors import InputError, LimitError, NotFoundError
-from uniorch.core.files import Watched, check_format_version, explained, read_json, write_json
+from uniorch.core.formats.files import Watched, check_format_version, explained, read_json, write_json
 
 FORMAT_VERSION = 1
 MAX_TOKENS = 10_000

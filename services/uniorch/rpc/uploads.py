@@ -10,11 +10,11 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from uniorch.core import archive
 from uniorch.core.caller import TEAM_NAME
 from uniorch.core.errors import InputError, LimitError, UniOrchError
-from uniorch.core.files import sync
-from uniorch.core.units import format_bytes
+from uniorch.core.formats import archive
+from uniorch.core.formats.files import sync
+from uniorch.core.formats.units import format_bytes
 from uniorch.v1 import job_pb2
 
 CHUNK_BYTES = 2 << 20

@@ -12,8 +12,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from uniorch.core.plugins import Plugins
-from uniorch.tccl import network, probe, signature
+from uniorch.core.host import network
+from uniorch.core.host.plugin_loader import Plugins
+from uniorch.tccl import probe, signature
 from uniorch.tccl.adapter import CollectiveAdapter
 from uniorch.tccl.errors import SettingError, TcclError
 from uniorch.tccl.group import name_ranks

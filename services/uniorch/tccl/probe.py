@@ -11,7 +11,8 @@ import time
 import numpy as np
 from isal.isal_zlib import crc32
 
-from uniorch.tccl import handshake, network
+from uniorch.core.host import network
+from uniorch.tccl import handshake
 from uniorch.tccl.errors import TcclError
 from uniorch.tccl.listener import Listener
 

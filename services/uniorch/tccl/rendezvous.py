@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from uniorch.tccl import network
+from uniorch.core.host import network
 from uniorch.tccl.errors import TcclError
 from uniorch.tccl.group import name_ranks
 

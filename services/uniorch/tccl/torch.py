@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.tccl.bootstrap import Configuration
 from uniorch.tccl.fabric import Fabric
 from uniorch.tccl.process_group import TcclProcessGroup

@@ -8,7 +8,7 @@ from typing import Any
 
 from uniorch.core.accelerator import AcceleratorBackend
 from uniorch.core.errors import UniOrchError
-from uniorch.tccl import network
+from uniorch.core.host import network
 from uniorch.tccl.adapter import OPTIONAL_COLLECTIVES, REQUIRED_COLLECTIVES, CollectiveAdapter, Communicator, Membership
 
 

@@ -8,7 +8,7 @@ import threading
 import time
 from contextlib import suppress
 
-from uniorch.core.launch import (
+from uniorch.core.worker_protocol import (
     HEARTBEAT_SECONDS,
     SOCKET_VARIABLE,
     Directive,

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from uniorch.core.launch import Assignment, Saved
-from uniorch.core.output import OutputFolder
+from uniorch.core.formats.run_folder import OutputFolder
+from uniorch.core.worker_protocol import Assignment, Saved
 from uniorch.train.agent_link import AgentLink
 from uniorch.train.records import Records
 from uniorch.train.state.boxes import Box, SavedTensors

@@ -15,11 +15,11 @@ import torch
 
 from uniorch.core.errors import InputError, UniOrchError
 from uniorch.core.family import model_families
-from uniorch.core.files import read_json, write_json
+from uniorch.core.formats.files import read_json, write_json
+from uniorch.core.formats.run_folder import OutputFolder
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.job import Job
-from uniorch.core.launch import load_plan
-from uniorch.core.output import OutputFolder
-from uniorch.core.plugins import Plugins
+from uniorch.core.worker_protocol import load_plan
 from uniorch.train.model.lora import ADAPTER, base_name, is_adapter
 from uniorch.train.precision import DTYPES
 from uniorch.train.state.boxes import SavedTensors

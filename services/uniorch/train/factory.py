@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.job import Job
-from uniorch.core.output import OutputFolder
 from uniorch.train.placement import Placement
 from uniorch.train.state.weights import whole_shards
 from uniorch.train.task import Task

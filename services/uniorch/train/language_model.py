@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from uniorch.core.output import OutputFolder
+from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.train.data.batch import Microbatch, collate
 from uniorch.train.data.store import SampleStore, file_digest, write_samples
 from uniorch.train.data.tokenizer import copy_tokenizer, load_tokenizer

@@ -17,10 +17,10 @@ from pydantic import TypeAdapter
 
 from uniorch.core.chip import backend_of
 from uniorch.core.cluster import Device
-from uniorch.core.hub import local_folder
+from uniorch.core.formats.hub import local_folder
+from uniorch.core.formats.layer_times import LayerTimes, LayerTiming
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.job import Job, Precision
-from uniorch.core.layer_times import LayerTimes, LayerTiming
-from uniorch.core.plugins import Plugins
 from uniorch.train.agent_link import AgentLink
 from uniorch.train.model.lora import add_adapters
 from uniorch.train.precision import DTYPES

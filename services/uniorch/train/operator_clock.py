@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from uniorch.core.launch import OPERATOR_CLASSES
+from uniorch.core.worker_protocol import OPERATOR_CLASSES
 from uniorch.train.private_api import DispatchMode
 
 # Not the first step, in which libraries still set themselves up.

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from uniorch.core.chip import backend_of
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.plan import Plan
-from uniorch.core.plugins import Plugins
 from uniorch.train.precision import DTYPES
 
 T = TypeVar("T")

@@ -11,9 +11,9 @@ from pydantic import TypeAdapter
 
 from uniorch.core.chip import ChipBackend, chip_backends
 from uniorch.core.cluster import Device
-from uniorch.core.deadline import explain
-from uniorch.core.environment import ANSWER_PREFIX, Environment
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.deadline import explain
+from uniorch.core.host.plugin_loader import Plugins
+from uniorch.core.host.python_env import ANSWER_PREFIX, Environment
 
 
 def probe(devices: Sequence[Device]) -> Environment:

@@ -12,8 +12,8 @@ from pydantic import TypeAdapter
 
 from uniorch.core.chip import backend_of
 from uniorch.core.cluster import Device
-from uniorch.core.launch import Measured
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.plugin_loader import Plugins
+from uniorch.core.worker_protocol import Measured
 from uniorch.train.agent_link import AgentLink
 from uniorch.train.precision import DTYPES
 

@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from uniorch.core.files import write_text
-from uniorch.core.launch import Assignment, StepReport
-from uniorch.core.output import OutputFolder
+from uniorch.core.formats.files import write_text
+from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.status import State, Worker
+from uniorch.core.worker_protocol import Assignment, StepReport
 
 
 class Records:

@@ -15,10 +15,10 @@ import torch.distributed as dist
 
 from uniorch.core.errors import InputError, UnavailableError
 from uniorch.core.family import model_families
-from uniorch.core.launch import Assignment, Directive, Saved, Training, save_plan
-from uniorch.core.output import FolderBusyError, OutputFolder
-from uniorch.core.plugins import Plugins
+from uniorch.core.formats.run_folder import FolderBusyError, OutputFolder
+from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.status import State, Worker
+from uniorch.core.worker_protocol import Assignment, Directive, Saved, Training, save_plan
 from uniorch.train.agent_link import AgentLink
 from uniorch.train.data.store import file_digest
 from uniorch.train.placement import Placement, from_all_ranks, on_first_rank

@@ -11,8 +11,8 @@ import os
 import signal
 import sys
 
-from uniorch.core.imports import lasting_imports
-from uniorch.core.launch import Failure
+from uniorch.core.host.gc_freeze import lasting_imports
+from uniorch.core.worker_protocol import Failure
 from uniorch.train.agent_link import AgentLink
 
 # A worker exits with this status after it has sent its own report.

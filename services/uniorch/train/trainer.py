@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from uniorch.core.errors import UniOrchError
 from uniorch.core.job import Job
-from uniorch.core.launch import OPERATOR_CLASSES, Directive, RankTiming, StepReport
+from uniorch.core.worker_protocol import OPERATOR_CLASSES, Directive, RankTiming, StepReport
 from uniorch.train.data.order import SampleOrder
 from uniorch.train.operator_clock import OperatorClock, is_timed
 from uniorch.train.placement import Placement

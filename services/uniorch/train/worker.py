@@ -21,9 +21,9 @@ from pydantic import TypeAdapter
 
 from uniorch.core.chip import backend_of
 from uniorch.core.errors import InputError, UnavailableError, UniOrchError
-from uniorch.core.imports import lasting_imports
-from uniorch.core.launch import ASSIGNMENT, Assignment, Failure, load_plan
-from uniorch.core.plugins import Plugins
+from uniorch.core.host.gc_freeze import lasting_imports
+from uniorch.core.host.plugin_loader import Plugins
+from uniorch.core.worker_protocol import ASSIGNMENT, Assignment, Failure, load_plan
 from uniorch.tccl.errors import TcclError
 from uniorch.tccl.topology import Topology
 from uniorch.train.agent_link import AgentLink

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from uniorch.core import cgroups
 from uniorch.core.chip import ChipBackend, Health, host_memory, host_memory_pool
 from uniorch.core.cluster import Device
 from uniorch.core.hooks import hookimpl
+from uniorch.core.host import cgroups
 
 if TYPE_CHECKING:
     import torch

@@ -13,7 +13,7 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter
 
 from uniorch.core.cluster import Device
-from uniorch.core.files import write_json
+from uniorch.core.formats.files import write_json
 from uniorch.core.job import Precision
 
 FORMAT_VERSION = 1

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from uniorch.core.cluster import Device, Node, Source
+from uniorch.core.formats.layer_times import LayerTiming
 from uniorch.core.job import Job, Precision
-from uniorch.core.launch import OPERATOR_CLASSES
-from uniorch.core.layer_times import LayerTiming
 from uniorch.core.plan import Replica
+from uniorch.core.worker_protocol import OPERATOR_CLASSES
 from uniorch.hhem.cost import operators
 from uniorch.hhem.cost.factors import Factors, chip_key
 from uniorch.hhem.cost.memory import (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from uniorch.core.launch import OPERATOR_CLASSES
+from uniorch.core.worker_protocol import OPERATOR_CLASSES
 from uniorch.hhem.shape import ModelShape
 
 # Fused attention keeps its scores on the chip, but reaches only this part of the rate of a large matrix product.

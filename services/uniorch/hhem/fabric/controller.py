@@ -12,7 +12,7 @@ from pathlib import Path
 
 from uniorch.core.errors import NotFoundError, UnavailableError, UniOrchError, suggest
 from uniorch.core.fabric import FabricStatus, NodeReport
-from uniorch.core.fabric_file import FabricFile
+from uniorch.core.fabric.file import FabricFile
 from uniorch.hhem.fabric import store
 from uniorch.hhem.fabric.layout import Layout
 from uniorch.hhem.fabric.nodes import Agents, Nodes, listed, shortfall

@@ -9,7 +9,7 @@ from functools import cached_property
 from ipaddress import IPv4Network
 
 from uniorch.core.fabric import MAX_VNI, VXLAN_OVERHEAD_BYTES, Neighbor, Network, NodePlan, Overlay
-from uniorch.core.fabric_file import FabricFile
+from uniorch.core.fabric.file import FabricFile
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import grpc
 
 from uniorch.core.errors import InputError
-from uniorch.core.schema import describe_problem, validate
+from uniorch.core.formats.schema import describe_problem, validate
 from uniorch.rpc.convert import to_dict, to_message
 from uniorch.v1 import fabric_pb2 as pb
 from uniorch.v1 import fabric_pb2_grpc
@@ -55,7 +55,7 @@ class Fabric(fabric_pb2_grpc.FabricServiceServicer):
         return self.addresses(team, node_names)
 
     async def ApplyFabric(self, request: pb.ApplyFabricRequest, context: Any) -> pb.FabricStatus:
-        from uniorch.core.fabric_file import FabricFile
+        from uniorch.core.fabric.file import FabricFile
 
         fields = to_dict(request.spec, keep_empty_lists=False)
         spec = validate(FabricFile, fields, lambda *problem: InputError(f"fabric: {describe_problem(*problem)}"))

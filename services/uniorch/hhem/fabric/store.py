@@ -7,8 +7,8 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from uniorch.core.errors import InputError
-from uniorch.core.files import check_format_version, explained, read_json, write_json
-from uniorch.core.schema import describe_problem
+from uniorch.core.formats.files import check_format_version, explained, read_json, write_json
+from uniorch.core.formats.schema import describe_problem
 from uniorch.hhem.fabric.layout import Layout
 
 FORMAT_VERSION = 1

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from uniorch.core.formats.units import format_bytes
 from uniorch.core.plan import Replica
-from uniorch.core.units import format_bytes
 from uniorch.hhem.cost.memory import MemoryUse
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.cost.step import Row, estimate_step, optimizer_fractions

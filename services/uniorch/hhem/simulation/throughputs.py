@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from uniorch.core.errors import InputError
-from uniorch.core.files import read_json, read_text
+from uniorch.core.formats.files import read_json, read_text
 from uniorch.hhem.simulation.trace import MAX_TRACE_BYTES, csv_rows, read_number, type_key
 
 # Steps a second of the whole job, by type of job, chip and number of devices.

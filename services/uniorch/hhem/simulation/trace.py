@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from uniorch.core.errors import InputError, suggest
-from uniorch.core.files import read_text
-from uniorch.core.schema import normalise_key
+from uniorch.core.formats.files import read_text
+from uniorch.core.formats.schema import normalise_key
 
 MAX_TRACE_BYTES = 32 << 20
 MAX_JOBS = 20_000

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from uniorch.core.errors import InputError
-from uniorch.core.rows import IGNORED, ChatRow, CompletionRow, Row, TextRow, TokenRow
+from uniorch.core.formats.data_rows import IGNORED, ChatRow, CompletionRow, Row, TextRow, TokenRow
 
 Tokens = tuple[list[int], list[int]]
 

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from uniorch.core.errors import InputError
-from uniorch.core.files import explained, read_json, write_json
-from uniorch.core.rows import IGNORED, read_rows
+from uniorch.core.formats.data_rows import IGNORED, read_rows
+from uniorch.core.formats.files import explained, read_json, write_json
 from uniorch.train.data.encode import Encoder
 
 FORMAT_VERSION = 1

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from uniorch.core.hub import local_folder
+from uniorch.core.formats.hub import local_folder
 from uniorch.core.job import BYTE_TOKENIZER, Job
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "tokenizer_config.json")

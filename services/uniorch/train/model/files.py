@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 
 from uniorch.core.errors import InputError
-from uniorch.core.files import read_json
+from uniorch.core.formats.files import read_json
 
 _NAMES = ("model.safetensors", "pytorch_model.bin")
 _OTHER_WEIGHTS = ("*.safetensors", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "pytorch_model*.bin", "*.pth")

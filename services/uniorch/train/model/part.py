@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from uniorch.core.rows import IGNORED
-from uniorch.core.units import format_bytes
+from uniorch.core.formats.data_rows import IGNORED
+from uniorch.core.formats.units import format_bytes
 from uniorch.train.data.batch import Microbatch
 from uniorch.train.model.source import ModelSource
 from uniorch.train.model.tensor_parallel import TensorParallel

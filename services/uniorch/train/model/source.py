@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 from uniorch.core.family import ModelFamily
-from uniorch.core.hub import local_folder
+from uniorch.core.formats.hub import local_folder
 from uniorch.core.job import Job
 from uniorch.train.model.files import WeightFiles, weight_paths
 from uniorch.train.model.lora import add_adapters, base_name, initialise_adapter, is_adapter

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from uniorch.core.errors import InputError, UniOrchError
-from uniorch.core.files import check_format_version, read_json, sync, write_json
-from uniorch.core.output import MANIFEST, OutputFolder
+from uniorch.core.formats.files import check_format_version, read_json, sync, write_json
+from uniorch.core.formats.run_folder import MANIFEST, OutputFolder
 from uniorch.train.placement import on_first_rank
 from uniorch.train.state.boxes import Box, SavedTensors, save_boxes
 from uniorch.train.state.optimizer import ShardedOptimizer

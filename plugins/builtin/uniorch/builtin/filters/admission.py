@@ -16,9 +16,9 @@ from uniorch.builtin.filters.rules import MAX_EXPRESSION_CHARACTERS, Condition
 from uniorch.core.caller import team_of
 from uniorch.core.cluster import MAX_DEVICES
 from uniorch.core.errors import PermissionDeniedError
+from uniorch.core.formats.schema import Settings
 from uniorch.core.job import Job, most_devices
 from uniorch.core.resources import Script
-from uniorch.core.schema import Settings
 from uniorch.gateway.filter import Call, Filter, FilterOptions, Outcome
 
 # HHEM may still store a job whose caller has just given up.

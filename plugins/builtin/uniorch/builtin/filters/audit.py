@@ -14,8 +14,8 @@ from pydantic import Field
 
 from uniorch.builtin.filters.limits import Bucket
 from uniorch.core.errors import InputError
-from uniorch.core.files import explained
-from uniorch.core.schema import Real, Whole
+from uniorch.core.formats.files import explained
+from uniorch.core.formats.schema import Real, Whole
 from uniorch.gateway.filter import Call, Filter, FilterOptions, Outcome
 
 FORMAT_VERSION = 1

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from uniorch.core.errors import LimitError
-from uniorch.core.schema import AnyCase, Real, Whole
+from uniorch.core.formats.schema import AnyCase, Real, Whole
 from uniorch.gateway.filter import Call, Filter, FilterOptions, Outcome
 
 

@@ -11,7 +11,8 @@ from collections import deque
 from collections.abc import Mapping
 
 from uniorch.builtin.transports.tcp_link import TcpLink
-from uniorch.tccl import handshake, network
+from uniorch.core.host import network
+from uniorch.tccl import handshake
 from uniorch.tccl.errors import TcclError
 from uniorch.tccl.group import name_ranks
 from uniorch.tccl.listener import Listener

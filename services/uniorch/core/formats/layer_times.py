@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from uniorch.core.files import read_settings
+from uniorch.core.formats.files import read_settings
+from uniorch.core.formats.schema import AnyCase, Real, Settings
 from uniorch.core.job import Count, Precision
-from uniorch.core.schema import AnyCase, Real, Settings
 
 Amount = Annotated[Real, Field(ge=0)]
 ForwardBackward = tuple[Amount, Amount]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from uniorch.core.errors import InputError
-from uniorch.core.files import detect_encoding, explained
+from uniorch.core.formats.files import detect_encoding, explained
 from uniorch.core.job import Job
 
 IGNORED = -100

@@ -17,8 +17,8 @@ from typing import IO
 from pathspec import GitIgnoreSpec
 
 from uniorch.core.errors import InputError
-from uniorch.core.files import explained, read_text
-from uniorch.core.units import format_bytes
+from uniorch.core.formats.files import explained, read_text
+from uniorch.core.formats.units import format_bytes
 
 MAX_FOLDER_BYTES = 100 << 20
 MAX_FILES = 20_000

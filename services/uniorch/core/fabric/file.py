@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from uniorch.core.fabric import MAX_VNI, Address, Asn, Mtu, NodeName, Port, PrefixLength, TeamName, Vni
-from uniorch.core.schema import AnyCase, Settings, refuse_repeats
+from uniorch.core.formats.schema import AnyCase, Settings, refuse_repeats
 
 MAX_SPINES = 8
 MAX_LEAVES = 512

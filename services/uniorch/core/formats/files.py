@@ -15,7 +15,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.nodes import MappingNode, SequenceNode
 
 from uniorch.core.errors import InputError
-from uniorch.core.schema import Location, Settings, describe_problem, normalise_key, validate
+from uniorch.core.formats.schema import Location, Settings, describe_problem, normalise_key, validate
 
 MAX_DOCUMENT_BYTES = 1 << 20
 MAX_DOCUMENT_VALUES = 200_000

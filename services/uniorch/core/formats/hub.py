@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from uniorch.core.files import read_json
+from uniorch.core.formats.files import read_json
 from uniorch.core.job import Job
 
 

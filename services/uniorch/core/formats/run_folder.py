@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from uniorch.core.errors import InputError
-from uniorch.core.files import read_json, write_json
+from uniorch.core.formats.files import read_json, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field
 
 from uniorch.core.caller import checked_team
 from uniorch.core.cluster import checked_node_name
-from uniorch.core.schema import Whole
+from uniorch.core.formats.schema import Whole
 
 # The outer IPv4, UDP and VXLAN headers, and the inner Ethernet header.
 VXLAN_OVERHEAD_BYTES = 20 + 8 + 8 + 14

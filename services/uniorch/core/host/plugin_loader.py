@@ -10,7 +10,7 @@ from typing import Any
 import pluggy
 
 from uniorch.core import hooks
-from uniorch.core.deadline import PluginError, within_deadline
+from uniorch.core.host.deadline import PluginError, within_deadline
 
 ENTRY_POINT_GROUP = "uniorch"
 

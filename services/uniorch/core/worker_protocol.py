@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from uniorch.core.errors import InputError
-from uniorch.core.files import check_format_version, read_json, write_json
+from uniorch.core.formats.files import check_format_version, read_json, write_json
+from uniorch.core.formats.schema import describe_problem
 from uniorch.core.job import Job
 from uniorch.core.plan import Plan
-from uniorch.core.schema import describe_problem
 
 SOCKET_VARIABLE = "UNIORCH_AGENT_SOCKET"
 HEARTBEAT_SECONDS = 2.0
