@@ -18,9 +18,9 @@ from uniorch.core.formats.layer_times import LayerTiming
 from uniorch.core.job import Job
 from uniorch.core.plan import Replica, Stage
 from uniorch.hhem.cost.model import CostModel
+from uniorch.hhem.cost.model_shape import ModelShape
 from uniorch.hhem.cost.step import estimate_step, rows_of
 from uniorch.hhem.planning.planner import plan_job
-from uniorch.hhem.shape import ModelShape
 from uniorch.tccl.topology import Link
 
 # Megatron of those years kept attention's scores in memory, and ran the activation as one kernel.

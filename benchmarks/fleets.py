@@ -13,15 +13,15 @@ from uniorch.core.family import model_families
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.job import Job
 from uniorch.core.plan import Replica, Stage
-from uniorch.hhem.catalogue import Catalogue
+from uniorch.hhem.cost.catalogue import Catalogue
 from uniorch.hhem.cost.model import CostModel
+from uniorch.hhem.cost.model_shape import shape_from_config
 from uniorch.hhem.cost.network import island_of
 from uniorch.hhem.cost.step import MIN_EXPOSED_REDUCTION, gradient_traffic, rows_of
 from uniorch.hhem.planning.cut import INTERLEAVES, Room, fit_replica, microbatch_sizes
 from uniorch.hhem.planning.few_devices import every_arrangement
 from uniorch.hhem.planning.layout import choose_precision
 from uniorch.hhem.planning.tune import tune
-from uniorch.hhem.shape import shape_from_config
 
 PLUGINS = Plugins.installed()
 CHIPS = PLUGINS.collect("uniorch_chip_catalogue")

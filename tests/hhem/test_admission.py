@@ -10,13 +10,13 @@ from uniorch.core.cluster import ClusterFile
 from uniorch.core.errors import InputError
 from uniorch.core.job import Job
 from uniorch.core.resources import Script
-from uniorch.hhem.admission import Admission
+from uniorch.hhem.cost.builder import Modeller
 from uniorch.hhem.cost.factors import FactorFile
-from uniorch.hhem.fleet import Fleet
-from uniorch.hhem.modelling import Modeller
-from uniorch.hhem.needs import signature_of
-from uniorch.hhem.store import JobStore
-from uniorch.hhem.teams import Teams
+from uniorch.hhem.scheduling.admission import Admission
+from uniorch.hhem.scheduling.throughputs import signature_of
+from uniorch.hhem.state.fleet import Fleet
+from uniorch.hhem.state.store import JobStore
+from uniorch.hhem.state.teams import Teams
 from uniorch.rpc.channels import AgentAccess
 
 

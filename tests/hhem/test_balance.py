@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from benchmarks.fleets import cost_model, llama, node
 from uniorch.core.worker_protocol import RankTiming, StepReport
-from uniorch.hhem.balance import Balancer
-from uniorch.hhem.estimate import Estimate
 from uniorch.hhem.planning.planner import plan_job
+from uniorch.hhem.rebalance.balancer import Balancer
+from uniorch.hhem.rebalance.median_filter import Estimate
 
 
 class Simulation:

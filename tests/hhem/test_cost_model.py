@@ -22,10 +22,10 @@ from uniorch.hhem.cost import operators
 from uniorch.hhem.cost.factors import FactorFile, Factors, chip_key
 from uniorch.hhem.cost.memory import layer_activation_bytes, microbatches_in_flight
 from uniorch.hhem.cost.model import CostModel
+from uniorch.hhem.cost.model_shape import shape_from_config
 from uniorch.hhem.cost.schedule import StageTime, pipeline_seconds
 from uniorch.hhem.cost.timeline import play
 from uniorch.hhem.planning.planner import plan_job
-from uniorch.hhem.shape import shape_from_config
 from uniorch.tccl.topology import Link
 
 JOB = Job.from_dict({"model": "org/model", "global_batch_size": 4})

@@ -12,9 +12,9 @@ from benchmarks.fleets import brute_force_seconds, cost_model, llama, node, rand
 from tests.support.jobs import replica
 from uniorch.core.errors import InputError
 from uniorch.core.job import Job
+from uniorch.hhem.cost.batch_split import split_samples
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.planning.planner import plan_job
-from uniorch.hhem.split import split_samples
 
 
 def planned(nodes, config=None, **job):

@@ -6,7 +6,7 @@ import pytest
 from uniorch.core.cluster import Device
 from uniorch.core.errors import InputError, LimitError
 from uniorch.core.status import JobStatus
-from uniorch.hhem.store import MIGRATIONS, JobStore, Record
+from uniorch.hhem.state.store import MIGRATIONS, JobStore, Record
 from uniorch.v1 import hhem_pb2
 
 DEVICES = [Device("h100", 1, f"n/{index}") for index in range(4)]

@@ -18,8 +18,8 @@ from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.job import Job
 from uniorch.core.worker_protocol import Assignment
 from uniorch.hhem.cost.model import CostModel
+from uniorch.hhem.cost.model_shape import shape_from_config
 from uniorch.hhem.planning.planner import plan_job
-from uniorch.hhem.shape import shape_from_config
 from uniorch.train import worker
 from uniorch.train.agent_link import AgentLink
 from uniorch.train.export import export

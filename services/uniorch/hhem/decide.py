@@ -18,8 +18,8 @@ from uniorch.core.ledger import Ledger
 from uniorch.core.node_packing import is_settled, place
 from uniorch.core.scheduling import Allocation, Decision, Demand, Policy, Pool, Snapshot
 from uniorch.core.shapes import can_run, copies_of, shape_of
-from uniorch.hhem.entitlements import claim_shares, hold_back
-from uniorch.hhem.wait_reasons import explain
+from uniorch.hhem.scheduling.fair_share import claim_shares, hold_back
+from uniorch.hhem.scheduling.wait_reasons import explain
 
 _PROGRESS = ("remaining_steps", "done_steps", "held", "changed_seconds")
 _job_terms = attrgetter(*(each.name for each in fields(Demand) if each.name not in _PROGRESS))

@@ -19,12 +19,12 @@ from uniorch.core.plan import Plan
 from uniorch.core.resources import Script
 from uniorch.core.scheduling import Policy, Quota
 from uniorch.core.status import Holder, JobStatus, NodeStatus, QuotaUse
-from uniorch.hhem.admission import Admission
-from uniorch.hhem.fleet import Member
-from uniorch.hhem.launch import Wiring
+from uniorch.hhem.execution.supervisor import Wiring
 from uniorch.hhem.planning.planner import plan_job
-from uniorch.hhem.scheduler import Scheduler
-from uniorch.hhem.snapshot import is_preemptible
+from uniorch.hhem.scheduling.admission import Admission
+from uniorch.hhem.scheduling.scheduler import Scheduler
+from uniorch.hhem.scheduling.snapshot import is_preemptible
+from uniorch.hhem.state.fleet import Member
 from uniorch.rpc.convert import work_from_message
 from uniorch.v1 import hhem_pb2 as pb
 

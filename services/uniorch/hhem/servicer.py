@@ -15,15 +15,15 @@ from uniorch.core.cluster import Node
 from uniorch.core.errors import InputError, suggest
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.scheduling import DEFAULT_POLICY, policies
+from uniorch.hhem.cost.builder import Modeller
 from uniorch.hhem.cost.factors import FactorFile
+from uniorch.hhem.execution.supervisor import Wiring
 from uniorch.hhem.fabric.service import Fabric
-from uniorch.hhem.fleet import Fleet
 from uniorch.hhem.head import Head
-from uniorch.hhem.jobs import Jobs
-from uniorch.hhem.launch import Wiring
-from uniorch.hhem.modelling import Modeller
-from uniorch.hhem.store import JobStore
-from uniorch.hhem.teams import Teams
+from uniorch.hhem.state.fleet import Fleet
+from uniorch.hhem.state.jobs import Jobs
+from uniorch.hhem.state.store import JobStore
+from uniorch.hhem.state.teams import Teams
 from uniorch.rpc.access import current_caller
 from uniorch.rpc.channels import AgentAccess, Peers
 from uniorch.rpc.convert import cluster_from_request, from_message, job_from_message, to_message

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from uniorch.core.cluster import Device
 from uniorch.core.job import Job, Precision
-from uniorch.hhem.shape import ModelShape
+from uniorch.hhem.cost.model_shape import ModelShape
 
 ELEMENT_BYTES: dict[Precision, int] = {"fp32": 4, "bf16": 2, "fp16": 2}
 # Python, torch and transformers in a CPU worker; or the vendor's context, workspaces and collective buffers.

@@ -22,10 +22,10 @@ from uniorch.hhem.cost.memory import (
     runtime_bytes,
     stage_memory,
 )
+from uniorch.hhem.cost.model_shape import ModelShape
 from uniorch.hhem.cost.network import Network, Spread, Transfer
 from uniorch.hhem.cost.operators import ByClass, Rates, Workload
 from uniorch.hhem.cost.schedule import StageTime, pipeline_seconds
-from uniorch.hhem.shape import ModelShape
 from uniorch.tccl.topology import Link
 
 # Without tensor cores, an accelerator multiplies fp32 matrices about this many times more slowly.

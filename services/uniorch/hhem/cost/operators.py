@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from uniorch.core.worker_protocol import OPERATOR_CLASSES
-from uniorch.hhem.shape import ModelShape
+from uniorch.hhem.cost.model_shape import ModelShape
 
 # Fused attention keeps its scores on the chip, but reaches only this part of the rate of a large matrix product.
 FUSED_ATTENTION_EFFICIENCY = 0.5

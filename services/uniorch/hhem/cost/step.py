@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from uniorch.core.plan import Replica, StepBreakdown, bucket_elements
+from uniorch.hhem.cost.batch_split import split_evenly
 from uniorch.hhem.cost.memory import ELEMENT_BYTES, optimizer_moments, trained_parameters
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.cost.network import Spread
 from uniorch.hhem.cost.schedule import pipeline_seconds, waiting_for_transfers
-from uniorch.hhem.split import split_evenly
 
 # A replica's time varies by this much from step to step, and the latest of n is about sqrt(2 ln n) of that late.
 JITTER = 0.02

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from uniorch.core.plan import Replica, Stage
+from uniorch.hhem.cost.batch_split import split_evenly
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.cost.schedule import waiting_for_transfers
-from uniorch.hhem.split import split_evenly
 
 # A CPU is fastest while a micro-batch's activations stay in its cache, and no accelerator gains beyond these tokens.
 CPU_MICROBATCH_ELEMENTS = 1 << 17

@@ -8,9 +8,9 @@ from uniorch.core.cluster import Device
 from uniorch.core.errors import suggest
 from uniorch.core.job import EvenLayout, Job, Precision
 from uniorch.core.plan import Replica, Stage
+from uniorch.hhem.cost.batch_split import split_evenly
+from uniorch.hhem.cost.model_shape import ModelShape
 from uniorch.hhem.cost.network import island_of
-from uniorch.hhem.shape import ModelShape
-from uniorch.hhem.split import split_evenly
 
 _BEST_FIRST: tuple[Precision, ...] = ("bf16", "fp16", "fp32")
 

@@ -11,11 +11,11 @@ from functools import cache
 
 from uniorch.core.formats.units import format_bytes
 from uniorch.core.plan import Replica
+from uniorch.hhem.cost.batch_split import split_samples
 from uniorch.hhem.cost.memory import MemoryUse
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.cost.step import Row, estimate_step, optimizer_fractions
 from uniorch.hhem.planning.cut import Room, fit_replica, leanest, microbatch_sizes
-from uniorch.hhem.split import split_samples
 
 MAX_POLISH_ROUNDS = 8
 

@@ -13,7 +13,7 @@ from typing import Any
 from uniorch.core.cluster import MAX_DEVICES, NODE_NAME, Node
 from uniorch.core.errors import InputError, LimitError, NotFoundError, UnavailableError, UniOrchError, suggest
 from uniorch.core.host.network import is_loopback
-from uniorch.hhem.store import JobStore
+from uniorch.hhem.state.store import JobStore
 from uniorch.rpc.channels import SLOW_CALL_SECONDS, AgentAccess, Peer, Peers, split_address
 from uniorch.rpc.convert import from_message, to_message
 from uniorch.rpc.tasks import Signal

@@ -13,8 +13,8 @@ from uniorch.core.job import EvenLayout, Job, most_devices
 from uniorch.core.plan import Replica, Stage
 from uniorch.core.resources import Script
 from uniorch.hhem.cost.model import CostModel
-from uniorch.hhem.kinds import Kinds, flops_of
 from uniorch.hhem.planning.layout import choose_precision, replicas_of
+from uniorch.hhem.scheduling.device_kinds import Kinds, flops_of
 
 # A model that is spread over several devices needs this much more than on one, since its cuts are never even.
 SPREAD_MARGIN = 1.15

@@ -15,11 +15,11 @@ from uniorch.core.errors import InputError, LimitError, NotFoundError, Unavailab
 from uniorch.core.host.network import LOOPBACK
 from uniorch.core.status import Exited, LogLine, Worker
 from uniorch.core.worker_protocol import Directive, Failure, Saved, StepReport
+from uniorch.hhem.cost.builder import Modeller
 from uniorch.hhem.fabric.service import Fabric
-from uniorch.hhem.fleet import Fleet
-from uniorch.hhem.jobs import Entry, Jobs
-from uniorch.hhem.modelling import Modeller
-from uniorch.hhem.teams import Teams
+from uniorch.hhem.state.fleet import Fleet
+from uniorch.hhem.state.jobs import Entry, Jobs
+from uniorch.hhem.state.teams import Teams
 from uniorch.rpc.channels import CALL_SECONDS, SLOW_CALL_SECONDS, Peers
 from uniorch.rpc.convert import event_from_message, to_message
 from uniorch.rpc.tasks import in_background

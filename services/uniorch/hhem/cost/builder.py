@@ -13,10 +13,10 @@ from uniorch.core.formats.hub import read_config
 from uniorch.core.formats.layer_times import LayerTimes
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.job import Job
-from uniorch.hhem.catalogue import Catalogue
+from uniorch.hhem.cost.catalogue import Catalogue
 from uniorch.hhem.cost.factors import FactorFile
 from uniorch.hhem.cost.model import CostModel
-from uniorch.hhem.shape import shape_from_config
+from uniorch.hhem.cost.model_shape import shape_from_config
 from uniorch.tccl.topology import Link
 
 

@@ -14,13 +14,13 @@ from uniorch.core.job import Job
 from uniorch.core.plan import Plan
 from uniorch.core.status import Worker
 from uniorch.core.worker_protocol import Directive, Saved, StepReport, Training
-from uniorch.hhem.balance import Balancer
+from uniorch.hhem.cost.builder import narrowed
 from uniorch.hhem.cost.model import CostModel
-from uniorch.hhem.jobs import Entry
-from uniorch.hhem.launch import ADOPT_SECONDS, Launch, Outcome, Wiring, patiently
-from uniorch.hhem.modelling import narrowed
+from uniorch.hhem.execution.supervisor import ADOPT_SECONDS, Launch, Outcome, Wiring, patiently
 from uniorch.hhem.planning.planner import plan_job
-from uniorch.hhem.snapshot import RESTART_SECONDS
+from uniorch.hhem.rebalance.balancer import Balancer
+from uniorch.hhem.scheduling.snapshot import RESTART_SECONDS
+from uniorch.hhem.state.jobs import Entry
 from uniorch.rpc.convert import to_message, work_fields
 from uniorch.rpc.tasks import in_background
 from uniorch.v1 import hal_pb2

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable, Sequence
 from uniorch.core.cluster import Device, Node
 from uniorch.core.errors import UniOrchError
 from uniorch.core.scheduling import Pool
-from uniorch.hhem.catalogue import Catalogue
-from uniorch.hhem.modelling import narrowed
+from uniorch.hhem.cost.builder import narrowed
+from uniorch.hhem.cost.catalogue import Catalogue
 
 # Devices of one chip type whose measured speeds are closer than this are one kind. The planner sees the rest.
 SPEED_TOLERANCE = 1.3

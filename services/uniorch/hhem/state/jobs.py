@@ -13,8 +13,8 @@ from uniorch.core.cluster import Device
 from uniorch.core.job import Job
 from uniorch.core.resources import Script
 from uniorch.core.status import JobEvent, JobStatus, LogLine
-from uniorch.hhem.needs import signature_of
-from uniorch.hhem.store import JobStore, Record, StoreError
+from uniorch.hhem.scheduling.throughputs import signature_of
+from uniorch.hhem.state.store import JobStore, Record, StoreError
 from uniorch.rpc.convert import work_from_message
 from uniorch.rpc.tasks import Signal
 from uniorch.v1 import hhem_pb2 as pb

@@ -15,12 +15,12 @@ from uniorch.core.formats.units import format_duration
 from uniorch.core.job import Job
 from uniorch.core.plan import Plan
 from uniorch.core.resources import Script
+from uniorch.hhem.cost.builder import Modeller, narrowed
 from uniorch.hhem.cost.model import CostModel
-from uniorch.hhem.fleet import Fleet
-from uniorch.hhem.kinds import Kinds
-from uniorch.hhem.modelling import Modeller, narrowed
-from uniorch.hhem.needs import Needs, script_needs, signature_of, training_needs
 from uniorch.hhem.planning.planner import plan_job
+from uniorch.hhem.scheduling.device_kinds import Kinds
+from uniorch.hhem.scheduling.throughputs import Needs, script_needs, signature_of, training_needs
+from uniorch.hhem.state.fleet import Fleet
 
 # A verdict is reused this long for like jobs. After that the model's files or the learnt factors may have changed.
 FRESH_SECONDS = 30.0

@@ -14,18 +14,18 @@ from uniorch.core.errors import LimitError, UniOrchError
 from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.job import Job
 from uniorch.core.scheduling import Decision, Demand, Policy, Snapshot
-from uniorch.hhem.admission import Admission
 from uniorch.hhem.decide import decide
-from uniorch.hhem.demands import Demands, usable_devices
-from uniorch.hhem.endings import OUT_OF_TIME, ending
-from uniorch.hhem.forks import ForkedRun
-from uniorch.hhem.jobs import Entry
-from uniorch.hhem.kinds import Kinds
-from uniorch.hhem.launch import Outcome, Wiring, failure_of
-from uniorch.hhem.needs import Needs
-from uniorch.hhem.run import MisfitError, Run, ScriptRun, StoppedError, TrainingRun
-from uniorch.hhem.snapshot import FreeDevices, kept_without_restart
-from uniorch.hhem.store import StoreError
+from uniorch.hhem.execution.lifecycle import OUT_OF_TIME, ending
+from uniorch.hhem.execution.local_sgd import ForkedRun
+from uniorch.hhem.execution.run import MisfitError, Run, ScriptRun, StoppedError, TrainingRun
+from uniorch.hhem.execution.supervisor import Outcome, Wiring, failure_of
+from uniorch.hhem.scheduling.admission import Admission
+from uniorch.hhem.scheduling.demands import Demands, usable_devices
+from uniorch.hhem.scheduling.device_kinds import Kinds
+from uniorch.hhem.scheduling.snapshot import FreeDevices, kept_without_restart
+from uniorch.hhem.scheduling.throughputs import Needs
+from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.state.store import StoreError
 
 TICK_SECONDS = 1.0
 # After a start of the head, the nodes that it knows get this long to come back before their work is given to others.

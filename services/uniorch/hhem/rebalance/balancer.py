@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from uniorch.core.plan import Plan, Replica
 from uniorch.core.worker_protocol import Directive, RankTiming, StepReport
+from uniorch.hhem.cost.batch_split import split_samples
 from uniorch.hhem.cost.factors import Factors, chip_key
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.cost.step import estimate_step, rows_of
-from uniorch.hhem.estimate import Estimate
 from uniorch.hhem.planning.planner import recut
-from uniorch.hhem.split import split_samples
+from uniorch.hhem.rebalance.median_filter import Estimate
 
 # Samples move only for a gain above this, and above this many standard errors of the estimates.
 MIN_GAIN, NOISE_MARGIN = 0.015, 2.5

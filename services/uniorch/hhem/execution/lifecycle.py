@@ -6,8 +6,8 @@ import time
 from typing import Any
 
 from uniorch.core.job import Job
-from uniorch.hhem.jobs import Entry
-from uniorch.hhem.launch import Outcome
+from uniorch.hhem.execution.supervisor import Outcome
+from uniorch.hhem.state.jobs import Entry
 
 OUT_OF_TIME = "its time budget is used up"
 MAX_KEPT_FAILURES = 101

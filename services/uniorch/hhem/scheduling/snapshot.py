@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from uniorch.core.cluster import Device
 from uniorch.core.job import Job
 from uniorch.core.scheduling import Allocation, Demand, Pool
-from uniorch.hhem.jobs import Entry
-from uniorch.hhem.kinds import Kinds
-from uniorch.hhem.needs import Needs
+from uniorch.hhem.scheduling.device_kinds import Kinds
+from uniorch.hhem.scheduling.throughputs import Needs
+from uniorch.hhem.state.jobs import Entry
 
 # Until a job has shown how long it takes to start.
 RESTART_SECONDS = 15.0

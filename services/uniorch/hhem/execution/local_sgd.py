@@ -14,10 +14,10 @@ from uniorch.core.job import Job
 from uniorch.core.plan import Plan
 from uniorch.core.status import Worker
 from uniorch.core.worker_protocol import Fork, Saved, StepReport, Training
-from uniorch.hhem.jobs import Entry
-from uniorch.hhem.launch import Launch, Outcome, Wiring
-from uniorch.hhem.run import Run
-from uniorch.hhem.split import split_samples
+from uniorch.hhem.cost.batch_split import split_samples
+from uniorch.hhem.execution.run import Run
+from uniorch.hhem.execution.supervisor import Launch, Outcome, Wiring
+from uniorch.hhem.state.jobs import Entry
 
 
 class ForkedRun(Run):

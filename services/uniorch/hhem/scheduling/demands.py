@@ -11,13 +11,13 @@ from uniorch.core.errors import UniOrchError
 from uniorch.core.job import Job
 from uniorch.core.scheduling import Demand
 from uniorch.core.worker_protocol import Failure
-from uniorch.hhem.admission import Admission, covers
-from uniorch.hhem.jobs import Entry
-from uniorch.hhem.kinds import Kinds
-from uniorch.hhem.launch import Outcome, Wiring
-from uniorch.hhem.needs import Needs
-from uniorch.hhem.run import MisfitError, Run
-from uniorch.hhem.snapshot import MISFIT_GROWTH, demand_of
+from uniorch.hhem.execution.run import MisfitError, Run
+from uniorch.hhem.execution.supervisor import Outcome, Wiring
+from uniorch.hhem.scheduling.admission import Admission, covers
+from uniorch.hhem.scheduling.device_kinds import Kinds
+from uniorch.hhem.scheduling.snapshot import MISFIT_GROWTH, demand_of
+from uniorch.hhem.scheduling.throughputs import Needs
+from uniorch.hhem.state.jobs import Entry
 
 MAX_MISFITS = 3
 MISFIT_PAUSE_SECONDS = 5.0
