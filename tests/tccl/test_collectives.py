@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 import uniorch.tccl.torch as tccl
 from tests.tccl.job import Job, attempt, on_hosts, summed
-from uniorch.tccl import buffers, collectives, conformance
+from uniorch.tccl import conformance
+from uniorch.tccl.algorithms import buffers, collectives
 
 LAYOUTS = {
     "one rank": Job(1),

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from uniorch.core.errors import InputError
-from uniorch.tccl.patterns import relatives
+from uniorch.tccl.algorithms.ring_tree import relatives
 from uniorch.tccl.topology import Link, Rank, choose_algorithm, compression_pays, derive_topology, probe_rounds
 
 LIBRARIES = [("", ""), ("nccl", "2.21"), ("nccl", "2.27"), ("rccl", "2.21"), ("hccl", "8")]

@@ -19,7 +19,7 @@ from uniorch.cli.connection import JsonOption
 from uniorch.cli.packages import require
 from uniorch.cli.plot_file import check_plot, save_plot
 from uniorch.core.errors import InputError, UniOrchError, suggest
-from uniorch.tccl.bench_plan import BUS_FACTORS, DTYPES, BenchPlan, Row
+from uniorch.tccl.bench.spec import BUS_FACTORS, DTYPES, BenchPlan, Row
 from uniorch.tccl.settings import PREFIX, Settings
 
 MAX_RANKS = 64

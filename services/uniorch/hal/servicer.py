@@ -31,7 +31,7 @@ from uniorch.rpc.server import serving
 from uniorch.rpc.state import StateFolder
 from uniorch.rpc.tasks import in_background
 from uniorch.rpc.uploads import Uploads
-from uniorch.tccl.probe import ProbeServer, measure_link
+from uniorch.tccl.connect.probe import ProbeServer, measure_link
 from uniorch.v1 import hal_pb2 as pb
 from uniorch.v1 import hal_pb2_grpc, job_pb2, plan_pb2, tccl_pb2
 

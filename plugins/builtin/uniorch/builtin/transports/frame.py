@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from isal.isal_zlib import crc32
 
-from uniorch.tccl.handshake import MAGIC, PROTOCOL_VERSION
+from uniorch.tccl.connect.handshake import MAGIC, PROTOCOL_VERSION
 from uniorch.tccl.transport import ENVELOPE_BYTES, MAX_PAYLOAD_BYTES
 
 CHECKED = 1

@@ -19,10 +19,10 @@ from collections.abc import Mapping
 from typing import IO
 
 from uniorch.builtin.transports.shm_link import ShmLink
-from uniorch.tccl import handshake
+from uniorch.tccl.connect import handshake
+from uniorch.tccl.connect.listener import Listener
+from uniorch.tccl.engine.group import name_ranks
 from uniorch.tccl.errors import TcclError
-from uniorch.tccl.group import name_ranks
-from uniorch.tccl.listener import Listener
 from uniorch.tccl.transport import MAX_PAYLOAD_BYTES, Endpoint, Link, Setup, Transport, TransportUnavailableError
 
 FOLDER = "/dev/shm"

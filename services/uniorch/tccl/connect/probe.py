@@ -12,9 +12,9 @@ import numpy as np
 from isal.isal_zlib import crc32
 
 from uniorch.core.host import network
-from uniorch.tccl import handshake
+from uniorch.tccl.connect import handshake
+from uniorch.tccl.connect.listener import Listener
 from uniorch.tccl.errors import TcclError
-from uniorch.tccl.listener import Listener
 
 BLOCK_BYTES = 64 << 10
 MAX_BURST_BYTES = 64 << 20

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
 
-from uniorch.tccl import patterns
-from uniorch.tccl.buffers import MAX_CHUNK_BYTES, Buffer, scratch
-from uniorch.tccl.call import Call, Steps, together
-from uniorch.tccl.group import MAX_LANES, Group
-from uniorch.tccl.peer import NOTHING
+from uniorch.tccl.algorithms import ring_tree as patterns
+from uniorch.tccl.algorithms.buffers import MAX_CHUNK_BYTES, Buffer, scratch
+from uniorch.tccl.engine.call import Call, Steps, together
+from uniorch.tccl.engine.group import MAX_LANES, Group
+from uniorch.tccl.engine.peer import NOTHING
 from uniorch.tccl.topology import Algorithm, choose_algorithm
 from uniorch.tccl.transport import MAX_PAYLOAD_BYTES
 

@@ -12,7 +12,7 @@ from collections.abc import Generator
 
 import torch
 
-from uniorch.tccl.engine import PROGRESS_THREAD
+from uniorch.tccl.engine.progress import PROGRESS_THREAD
 from uniorch.tccl.transport import MAX_PAYLOAD_BYTES
 
 MAX_CHUNK_BYTES = 4 * MAX_PAYLOAD_BYTES

@@ -11,14 +11,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from uniorch.tccl import arguments, buffers, collectives, patterns, signature
-from uniorch.tccl.call import Call, Steps
+from uniorch.tccl.algorithms import buffers, collectives
+from uniorch.tccl.algorithms import ring_tree as patterns
+from uniorch.tccl.algorithms.reduction import reducer_for
+from uniorch.tccl.c10d import arguments
+from uniorch.tccl.c10d.torch_private import GroupBase, reduce_op
+from uniorch.tccl.c10d.work import TcclWork
+from uniorch.tccl.connect.context import Fabric
+from uniorch.tccl.engine import signature
+from uniorch.tccl.engine.call import Call, Steps
+from uniorch.tccl.engine.group import Group
 from uniorch.tccl.errors import TcclError
-from uniorch.tccl.fabric import Fabric
-from uniorch.tccl.group import Group
-from uniorch.tccl.reduction import reducer_for
-from uniorch.tccl.torch_private import GroupBase, reduce_op
-from uniorch.tccl.work import TcclWork
 
 Algorithm = Callable[..., Steps]
 

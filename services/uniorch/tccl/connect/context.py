@@ -11,15 +11,17 @@ from collections.abc import Sequence
 import numpy as np
 import torch.distributed as dist
 
-from uniorch.tccl import bootstrap, patterns, signature
 from uniorch.tccl.adapter import Membership
-from uniorch.tccl.call import Call, Steps, together
-from uniorch.tccl.engine import CLOSE_GRACE_SECONDS, Engine
+from uniorch.tccl.algorithms import ring_tree as patterns
+from uniorch.tccl.algorithms.native import NativeIsland, NativeThread
+from uniorch.tccl.connect import bootstrap
+from uniorch.tccl.connect.rendezvous import Rendezvous
+from uniorch.tccl.engine import signature
+from uniorch.tccl.engine.call import Call, Steps, together
+from uniorch.tccl.engine.group import Group
+from uniorch.tccl.engine.progress import CLOSE_GRACE_SECONDS, Engine
 from uniorch.tccl.errors import TcclError
-from uniorch.tccl.group import Group
-from uniorch.tccl.native import NativeIsland, NativeThread
 from uniorch.tccl.reactor import Reactor
-from uniorch.tccl.rendezvous import Rendezvous
 from uniorch.tccl.transport import SMALL_PAYLOAD_BYTES
 
 PREFLIGHT_BYTES = 2 * SMALL_PAYLOAD_BYTES  # Enough to take a transport's path for large payloads.

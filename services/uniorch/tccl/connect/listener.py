@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from uniorch.tccl import handshake
+from uniorch.tccl.connect import handshake
 
 HANDSHAKE_SECONDS = 10.0
 MAX_OPEN_HANDSHAKES = 64

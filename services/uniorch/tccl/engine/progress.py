@@ -17,14 +17,14 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from uniorch.tccl import signature
-from uniorch.tccl.call import Call, Steps
+from uniorch.tccl.engine import signature
+from uniorch.tccl.engine.call import Call, Steps
+from uniorch.tccl.engine.group import Group
+from uniorch.tccl.engine.peer import Peer
+from uniorch.tccl.engine.watchdog import TICK_SECONDS, Watchdog
 from uniorch.tccl.errors import TcclError
-from uniorch.tccl.group import Group
-from uniorch.tccl.peer import Peer
 from uniorch.tccl.reactor import Reactor
 from uniorch.tccl.transport import Link
-from uniorch.tccl.watchdog import TICK_SECONDS, Watchdog
 
 SPIN_SECONDS = 200e-6
 # A spin that gave its core away for longer than this would have been back sooner from a sleep.

@@ -9,14 +9,14 @@ from concurrent.futures import Future
 
 import torch
 
-from uniorch.tccl import patterns
 from uniorch.tccl.adapter import CollectiveAdapter, Communicator, Membership
-from uniorch.tccl.buffers import Buffer, side_stream, synchronize, tensor_of
-from uniorch.tccl.call import Call, Steps
+from uniorch.tccl.algorithms import ring_tree as patterns
+from uniorch.tccl.algorithms.buffers import Buffer, side_stream, synchronize, tensor_of
+from uniorch.tccl.algorithms.hierarchical import Chunk
+from uniorch.tccl.algorithms.reduction import Reducer, average
+from uniorch.tccl.engine.call import Call, Steps
+from uniorch.tccl.engine.group import Group
 from uniorch.tccl.errors import TcclError
-from uniorch.tccl.group import Group
-from uniorch.tccl.pipeline import Chunk
-from uniorch.tccl.reduction import Reducer, average
 
 # Types that hold every value of another, so that reducing in them and converting back gives the right answer.
 WIDER_TYPES = {

@@ -10,15 +10,15 @@ import contextlib
 from collections.abc import Callable, Generator, Hashable, Iterable
 from typing import TYPE_CHECKING
 
-from uniorch.tccl import signature
+from uniorch.tccl.engine import signature
+from uniorch.tccl.engine.group import Group
+from uniorch.tccl.engine.peer import KEY_BYTES, MESSAGE_COST_BYTES, Peer
 from uniorch.tccl.errors import TcclError
-from uniorch.tccl.group import Group
-from uniorch.tccl.peer import KEY_BYTES, MESSAGE_COST_BYTES, Peer
 from uniorch.tccl.reactor import Reactor
 from uniorch.tccl.transport import MAX_PAYLOAD_BYTES, Parcel
 
 if TYPE_CHECKING:
-    from uniorch.tccl.reduction import Reducer
+    from uniorch.tccl.algorithms.reduction import Reducer
 
 Steps = Generator[None, None, None]
 

@@ -10,11 +10,13 @@ from collections.abc import Sequence
 
 import torch
 
-from uniorch.tccl import patterns, pipeline, signature
-from uniorch.tccl.buffers import Buffer, buffer_of, synchronize
-from uniorch.tccl.call import Call, Steps, together
-from uniorch.tccl.peer import KEY, NOTHING
-from uniorch.tccl.pipeline import Task
+from uniorch.tccl.algorithms import hierarchical as pipeline
+from uniorch.tccl.algorithms import ring_tree as patterns
+from uniorch.tccl.algorithms.buffers import Buffer, buffer_of, synchronize
+from uniorch.tccl.algorithms.hierarchical import Task
+from uniorch.tccl.engine import signature
+from uniorch.tccl.engine.call import Call, Steps, together
+from uniorch.tccl.engine.peer import KEY, NOTHING
 from uniorch.tccl.topology import choose_algorithm
 from uniorch.tccl.transport import MAX_PAYLOAD_BYTES
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 import uniorch.tccl.torch as tccl
 from uniorch.core.errors import UniOrchError
-from uniorch.tccl.bench_plan import BUS_FACTORS, BenchPlan, Row
+from uniorch.tccl.bench.spec import BUS_FACTORS, BenchPlan, Row
 from uniorch.tccl.conformance import Case, select_local_device
 from uniorch.tccl.launcher import adopt_launcher
 from uniorch.tccl.settings import PREFIX

@@ -14,13 +14,14 @@ from typing import Any
 
 from uniorch.core.host import network
 from uniorch.core.host.plugin_loader import Plugins
-from uniorch.tccl import probe, signature
 from uniorch.tccl.adapter import CollectiveAdapter
+from uniorch.tccl.connect import probe
+from uniorch.tccl.connect.handshake import PROTOCOL_VERSION
+from uniorch.tccl.connect.rendezvous import Rendezvous
+from uniorch.tccl.engine import signature
+from uniorch.tccl.engine.group import name_ranks
 from uniorch.tccl.errors import SettingError, TcclError
-from uniorch.tccl.group import name_ranks
-from uniorch.tccl.handshake import PROTOCOL_VERSION
 from uniorch.tccl.reactor import Reactor
-from uniorch.tccl.rendezvous import Rendezvous
 from uniorch.tccl.settings import PREFIX, Settings, refuse
 from uniorch.tccl.topology import Link as Measurement
 from uniorch.tccl.topology import Rank, Topology, derive_topology, probe_rounds

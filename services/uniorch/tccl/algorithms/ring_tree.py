@@ -9,9 +9,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Generator, Sequence
 
-from uniorch.tccl.call import Call, Steps
-from uniorch.tccl.group import AGREEMENT_LANE
-from uniorch.tccl.peer import NOTHING
+from uniorch.tccl.engine.call import Call, Steps
+from uniorch.tccl.engine.group import AGREEMENT_LANE
+from uniorch.tccl.engine.peer import NOTHING
 from uniorch.tccl.topology import Algorithm, choose_algorithm
 
 DIRECT_AGREEMENT_MAX_RANKS = 4

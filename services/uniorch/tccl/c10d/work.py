@@ -12,9 +12,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from uniorch.tccl import signature
-from uniorch.tccl.call import Call
-from uniorch.tccl.engine import Engine
+from uniorch.tccl.engine import signature
+from uniorch.tccl.engine.call import Call
+from uniorch.tccl.engine.progress import Engine
 from uniorch.tccl.errors import TcclError
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from uniorch.tccl.buffers import tensor_of
+from uniorch.tccl.algorithms.buffers import tensor_of
 
 _UFUNCS = {
     "sum": np.add,

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from uniorch.tccl.engine.peer import KEY, Peer
 from uniorch.tccl.errors import TcclError
-from uniorch.tccl.peer import KEY, Peer
 from uniorch.tccl.topology import Topology
 
 if TYPE_CHECKING:
-    from uniorch.tccl.native import NativeIsland
+    from uniorch.tccl.algorithms.native import NativeIsland
 
 MAX_LANES = 16
 AGREEMENT_LANE = MAX_LANES

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from uniorch.tccl import signature
+from uniorch.tccl.engine import signature
 
 DTYPE_NAMES = {getattr(torch, name): name for name in signature.DTYPES if name and hasattr(torch, name)}
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from uniorch.tccl import signature
-from uniorch.tccl.call import Call, mismatch
+from uniorch.tccl.engine import signature
+from uniorch.tccl.engine.call import Call, mismatch
+from uniorch.tccl.engine.group import Group, name_ranks
+from uniorch.tccl.engine.peer import Peer
 from uniorch.tccl.errors import TcclError
-from uniorch.tccl.group import Group, name_ranks
-from uniorch.tccl.peer import Peer
 
 TICK_SECONDS = 0.2
 ASK_EVERY_SECONDS = 0.5
