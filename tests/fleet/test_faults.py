@@ -19,7 +19,7 @@ from tests.support.reference import assert_same_curve
 from tests.support.tasks import plain_curve
 from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.sdk import Client, StepReport, UnavailableError
-from uniorch.train.state.boxes import SavedTensors
+from uniorch.train.checkpoint.dcp import SavedTensors
 
 STALL = ("--stall-seconds", 8)
 

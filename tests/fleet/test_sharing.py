@@ -15,7 +15,7 @@ from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.scheduling import policies
 from uniorch.sdk import InputError, JobStatus, Saved
-from uniorch.train.state.boxes import SavedTensors
+from uniorch.train.checkpoint.dcp import SavedTensors
 
 
 def until(path):

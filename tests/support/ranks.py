@@ -22,11 +22,17 @@ from uniorch.hhem.cost.model_shape import shape_from_config
 from uniorch.hhem.planning.planner import plan_job
 from uniorch.train import worker
 from uniorch.train.agent_link import AgentLink
-from uniorch.train.export import export
+from uniorch.train.checkpoint.export import export
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    [__name__, "peft", "transformers.models.llama.modeling_llama", "uniorch.train.pipeline", "uniorch.train.session"]
+    [
+        __name__,
+        "peft",
+        "transformers.models.llama.modeling_llama",
+        "uniorch.train.parallel.pipeline_parallel",
+        "uniorch.train.session",
+    ]
 )
 
 

@@ -168,7 +168,7 @@ def test_p1_a_cancelled_job_frees_its_devices_before_the_next_starts(fleet, tmp_
     ("modules", "forbidden"),
     [
         ("uniorch.cli.main, uniorch.cli.train, uniorch.cli.serve, uniorch.cli.doctor, uniorch.sdk", "torch"),
-        ("uniorch.train.worker, uniorch.train.session, uniorch.train.language_model, uniorch.tccl.torch", "grpc"),
+        ("uniorch.train.worker, uniorch.train.session, uniorch.train.workloads.causal_lm, uniorch.tccl.torch", "grpc"),
     ],
 )
 def test_with_all_plugins_loaded_the_two_sides_keep_their_imports_apart(modules, forbidden):

@@ -66,7 +66,7 @@ def test_t8_each_family_matches_with_all_three_kinds_of_parallelism(tmp_path, ki
 
 def keep_parts(_rank):
     """In a worker: afterwards, reports the weights that its model holds."""
-    from uniorch.train import language_model
+    from uniorch.train.workloads import causal_lm as language_model
 
     parts, build = [], language_model.build_parts
     language_model.build_parts = lambda *arguments: parts.extend(build(*arguments)) or parts
@@ -106,7 +106,7 @@ def test_optimizer_state_is_held_once_and_divided_by_speed(tmp_path, plain):
 
 def log_overlap(_rank):
     """In a worker: afterwards, reports how many buckets had left when each step's backward pass ended."""
-    from uniorch.train.state.weights import SharedWeights
+    from uniorch.train.parallel.data_parallel import SharedWeights
 
     seen, finish = [], SharedWeights.finish_reduction
     SharedWeights.finish_reduction = lambda self: seen.append((self._started, len(self.buckets))) or finish(self)

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from uniorch.train.state.partition import Holding, make_buckets
+from uniorch.train.parallel.buckets import Holding, make_buckets
 
 
 @st.composite

@@ -33,7 +33,7 @@ def test_master_weights_keep_updates_that_bf16_would_round_away(tmp_path):
 
 
 def overflow_on_rank_one(rank, passes):
-    from uniorch.train.language_model import LanguageModelWorkload
+    from uniorch.train.workloads.causal_lm import LanguageModelWorkload
 
     run, calls = LanguageModelWorkload.run, []
 

@@ -143,7 +143,9 @@ async def _all_reduce(transport: str, python: str) -> Finding:
     tree = ProcessTree({}, lambda _: None, logs.append)
     with listen(LOOPBACK) as store:
         port = store.getsockname()[1]
-        command = torchrun_command("uniorch.train.selfcheck", 2, LOOPBACK, port, store, tree.folder, python=python)
+        command = torchrun_command(
+            "uniorch.train.profiling.selfcheck", 2, LOOPBACK, port, store, tree.folder, python=python
+        )
         environment = {"OMP_NUM_THREADS": "1", "UNIORCH_TCCL_TRANSPORT": transport}
         await tree.start(command, environment, pass_fds=[store.fileno()])
     timer = asyncio.get_running_loop().call_later(ALL_REDUCE_SECONDS, tree.stop)

@@ -63,7 +63,7 @@ def _measure(
 
     async def run(result: Path) -> int:
         tree = ProcessTree({0: throttle}, lambda _: None, logs.append)
-        command = [python, "-m", "uniorch.train.layer_profile", request, str(result)]
+        command = [python, "-m", "uniorch.train.profiling.layers", request, str(result)]
         await tree.start(command, backend.worker_environment([device]))
         return await tree.wait()
 

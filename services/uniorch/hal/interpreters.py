@@ -129,7 +129,9 @@ async def _probe(python: str, devices: Sequence[Device], backend: ChipBackend) -
     request = TypeAdapter(list[Device]).dump_json(list(devices)).decode()
     try:
         environment = backend.worker_environment(devices)
-        text = await run_python(python, ["-m", "uniorch.train.probe", request], environment, PROBE_SECONDS)
+        text = await run_python(
+            python, ["-m", "uniorch.train.profiling.interpreter", request], environment, PROBE_SECONDS
+        )
         if ANSWER_PREFIX not in text:
             raise UniOrchError("it is not a Python")
         return TypeAdapter(Environment).validate_json(text.rpartition(ANSWER_PREFIX)[2].partition("\n")[0])

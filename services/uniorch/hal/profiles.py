@@ -62,7 +62,7 @@ async def _measure(device: Device, throttle: float, interpreters: Interpreters, 
     messages: list[Message] = []
     logs: list[str] = []
     tree = ProcessTree({0: throttle}, messages.append, logs.append)
-    command = [interpreters.python(device), "-m", "uniorch.train.profile", json.dumps(asdict(device))]
+    command = [interpreters.python(device), "-m", "uniorch.train.profiling.device", json.dumps(asdict(device))]
     started, idle_before = time.monotonic(), psutil.cpu_times().idle
     await tree.start(command, interpreters.backends[device.backend].worker_environment([device]))
     try:

@@ -20,13 +20,13 @@ from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.status import State, Worker
 from uniorch.core.worker_protocol import Assignment, Directive, Saved, Training, save_plan
 from uniorch.train.agent_link import AgentLink
+from uniorch.train.checkpoint.manager import Checkpoints, Manifest, read_manifest
 from uniorch.train.data.store import file_digest
-from uniorch.train.placement import Placement, from_all_ranks, on_first_rank
-from uniorch.train.records import Records
-from uniorch.train.state.checkpoint import Checkpoints, Manifest, read_manifest
-from uniorch.train.state.optimizer import learning_rate
+from uniorch.train.metrics import Records
+from uniorch.train.parallel.rank_layout import Placement, from_all_ranks, on_first_rank
+from uniorch.train.parallel.zero_optimizer import learning_rate
 from uniorch.train.trainer import Trainer
-from uniorch.train.workload import Workload
+from uniorch.train.workloads.base import Workload
 
 
 class Session:
@@ -116,11 +116,11 @@ class Session:
     def _build_workload(self) -> Workload:
         self._placement.connect()
         if self._job.factory:
-            from uniorch.train.factory import FactoryWorkload
+            from uniorch.train.workloads.factory import FactoryWorkload
 
             return FactoryWorkload(self._job, self._output, self._placement)
-        from uniorch.train.language_model import LanguageModelWorkload, prepare_files
         from uniorch.train.model.source import ModelSource
+        from uniorch.train.workloads.causal_lm import LanguageModelWorkload, prepare_files
 
         source = ModelSource(self._job, model_families(self._plugins))
         source.skeleton()  # Imports the model's code on all ranks at once, instead of after rank 0 has.

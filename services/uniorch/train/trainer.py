@@ -16,13 +16,13 @@ from uniorch.core.errors import UniOrchError
 from uniorch.core.job import Job
 from uniorch.core.worker_protocol import OPERATOR_CLASSES, Directive, RankTiming, StepReport
 from uniorch.train.data.order import SampleOrder
-from uniorch.train.operator_clock import OperatorClock, is_timed
-from uniorch.train.placement import Placement
+from uniorch.train.parallel.data_parallel import SharedWeights
+from uniorch.train.parallel.rank_layout import Placement
+from uniorch.train.parallel.zero_optimizer import ShardedOptimizer, learning_rate
 from uniorch.train.precision import LossScale
+from uniorch.train.profiling.operators import OperatorClock, is_timed
 from uniorch.train.seeds import seed_for
-from uniorch.train.state.optimizer import ShardedOptimizer, learning_rate
-from uniorch.train.state.weights import SharedWeights
-from uniorch.train.workload import Backward, Workload
+from uniorch.train.workloads.base import Backward, Workload
 
 
 @dataclass(frozen=True)

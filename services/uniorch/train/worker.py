@@ -61,7 +61,7 @@ def work(assignment: Assignment, link: AgentLink) -> None:
         import torch.distributed as dist
 
         import uniorch.tccl.torch
-        from uniorch.train.average import average_copies
+        from uniorch.train.checkpoint.average import average_copies
         from uniorch.train.session import Session
 
         # The optimizer and the workload would import these later.

@@ -11,9 +11,9 @@ import torch
 from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.worker_protocol import Assignment, Saved
 from uniorch.train.agent_link import AgentLink
-from uniorch.train.records import Records
-from uniorch.train.state.boxes import Box, SavedTensors
-from uniorch.train.state.checkpoint import read_manifest, save_checkpoint
+from uniorch.train.checkpoint.dcp import Box, SavedTensors
+from uniorch.train.checkpoint.manager import read_manifest, save_checkpoint
+from uniorch.train.metrics import Records
 
 
 def average_copies(assignment: Assignment, link: AgentLink) -> None:

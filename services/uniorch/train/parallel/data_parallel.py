@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from uniorch.train.placement import Placement, from_all_ranks
-from uniorch.train.state.partition import Bucket, Holding, Piece, make_buckets
+from uniorch.train.parallel.buckets import Bucket, Holding, Piece, make_buckets
+from uniorch.train.parallel.rank_layout import Placement, from_all_ranks
 
 # Bounds the memory of the buffers that a bucket needs when it cannot travel in place.
 MAX_BROADCASTS_IN_FLIGHT = 8

@@ -12,10 +12,10 @@ from uniorch.core.formats.data_rows import IGNORED
 from uniorch.core.formats.units import format_bytes
 from uniorch.train.data.batch import Microbatch
 from uniorch.train.model.source import ModelSource
-from uniorch.train.model.tensor_parallel import TensorParallel
-from uniorch.train.placement import Placement
-from uniorch.train.state.partition import Holding
-from uniorch.train.state.weights import Shard, whole_shards
+from uniorch.train.parallel.buckets import Holding
+from uniorch.train.parallel.data_parallel import Shard, whole_shards
+from uniorch.train.parallel.rank_layout import Placement
+from uniorch.train.parallel.tensor_parallel import TensorParallel
 
 
 @dataclass

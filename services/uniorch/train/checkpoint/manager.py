@@ -14,10 +14,10 @@ import torch.distributed as dist
 from uniorch.core.errors import InputError, UniOrchError
 from uniorch.core.formats.files import check_format_version, read_json, sync, write_json
 from uniorch.core.formats.run_folder import MANIFEST, OutputFolder
-from uniorch.train.placement import on_first_rank
-from uniorch.train.state.boxes import Box, SavedTensors, save_boxes
-from uniorch.train.state.optimizer import ShardedOptimizer
-from uniorch.train.state.weights import SharedWeights
+from uniorch.train.checkpoint.dcp import Box, SavedTensors, save_boxes
+from uniorch.train.parallel.data_parallel import SharedWeights
+from uniorch.train.parallel.rank_layout import on_first_rank
+from uniorch.train.parallel.zero_optimizer import ShardedOptimizer
 
 FORMAT_VERSION = 1
 BUFFER = "buffer"

@@ -1,4 +1,4 @@
-"""Measures one device for its agent: ``python -m uniorch.train.profile DEVICE_AS_JSON``."""
+"""Measures one device for its agent: ``python -m uniorch.train.profiling.device DEVICE_AS_JSON``."""
 
 from __future__ import annotations
 

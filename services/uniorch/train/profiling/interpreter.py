@@ -1,4 +1,4 @@
-"""Describes this interpreter to an agent: ``python -m uniorch.train.probe DEVICES_AS_JSON``, all of one backend."""
+"""Describes this interpreter to an agent: ``python -m uniorch.train.profiling.interpreter DEVICES_AS_JSON``, all of one backend."""
 
 from __future__ import annotations
 

@@ -17,10 +17,10 @@ import torch
 
 from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.job import Job
-from uniorch.train.placement import Placement
-from uniorch.train.state.weights import whole_shards
+from uniorch.train.parallel.data_parallel import whole_shards
+from uniorch.train.parallel.rank_layout import Placement
 from uniorch.train.task import Task
-from uniorch.train.workload import Backward, PassResult, in_groups, persistent_buffers
+from uniorch.train.workloads.base import Backward, PassResult, in_groups, persistent_buffers
 
 
 class FactoryWorkload:

@@ -14,10 +14,10 @@ from uniorch.train.data.batch import Microbatch, collate
 from uniorch.train.data.store import SampleStore, file_digest, write_samples
 from uniorch.train.data.tokenizer import copy_tokenizer, load_tokenizer
 from uniorch.train.model.lora import ADAPTER
-from uniorch.train.model.part import build_parts
 from uniorch.train.model.source import ModelSource
-from uniorch.train.placement import Placement
-from uniorch.train.workload import Backward, PassResult, in_groups, persistent_buffers
+from uniorch.train.parallel.model_parts import build_parts
+from uniorch.train.parallel.rank_layout import Placement
+from uniorch.train.workloads.base import Backward, PassResult, in_groups, persistent_buffers
 
 
 def prepare_files(source: ModelSource, output: OutputFolder, *, resuming: bool) -> None:
@@ -52,7 +52,7 @@ class LanguageModelWorkload:
         self.buffers = {} if source.family else persistent_buffers(self._parts[0].model)
         self._pipeline = None
         if len(placement.replica.stages) > 1:
-            from uniorch.train.pipeline import Pipeline  # Slow to import.
+            from uniorch.train.parallel.pipeline_parallel import Pipeline  # Slow to import.
 
             self._pipeline = Pipeline(self._parts, placement, source.config.hidden_size)
 

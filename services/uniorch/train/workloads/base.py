@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from uniorch.train.state.weights import Shard
+from uniorch.train.parallel.data_parallel import Shard
 
 
 @dataclass(frozen=True)

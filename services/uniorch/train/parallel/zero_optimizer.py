@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from uniorch.core.job import Optimizer as OptimizerSettings
-from uniorch.train.state.partition import Piece
-from uniorch.train.state.weights import SharedWeights
+from uniorch.train.parallel.buckets import Piece
+from uniorch.train.parallel.data_parallel import SharedWeights
 
 WEIGHT = "weight"
 
