@@ -120,7 +120,7 @@ def time_decisions() -> list[Target]:
 
 
 def plot(folder: Path, plots: Path) -> None:
-    from uniorch.cli.simulate_plot import plot_timelines
+    from uniorch.cli.simulate.plot import plot_timelines
 
     played = scenario(folder, "physical", Assumptions())
     plots.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from uniorch.cli.simulate import simulate
+from uniorch.cli.simulate.command import simulate
 from uniorch.core.errors import InputError
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "traces"

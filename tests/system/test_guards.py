@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from uniorch.cli.terminal import printable
+from uniorch.cli.output.terminal import printable
 from uniorch.core.errors import StaleAttemptError
 from uniorch.tccl.service.communicators import Communicators
 from uniorch.tccl.topology import Rank

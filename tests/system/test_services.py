@@ -167,7 +167,10 @@ def test_p1_a_cancelled_job_frees_its_devices_before_the_next_starts(fleet, tmp_
 @pytest.mark.parametrize(
     ("modules", "forbidden"),
     [
-        ("uniorch.cli.main, uniorch.cli.train, uniorch.cli.serve, uniorch.cli.doctor, uniorch.sdk", "torch"),
+        (
+            "uniorch.cli.main, uniorch.cli.train, uniorch.cli.fleet.serve, uniorch.cli.diagnose.doctor, uniorch.sdk",
+            "torch",
+        ),
         ("uniorch.train.worker, uniorch.train.session, uniorch.train.workloads.causal_lm, uniorch.tccl.torch", "grpc"),
     ],
 )

@@ -14,7 +14,7 @@ PLUGINS = Path(__file__).parents[2] / "plugins"
 BACKENDS = {"nvidia": ["nvidia"], "ascend": ["ascend"], "rocm": ["dcu", "rocm"]}
 REPORT = """
 import json, sys
-from uniorch.cli.doctor import unused_finding
+from uniorch.cli.diagnose.doctor import unused_finding
 from uniorch.core.chip import chip_backends
 from uniorch.core.host.plugin_loader import Plugins
 backends = chip_backends(Plugins.installed())

@@ -12,12 +12,14 @@ from typing import Annotated
 
 import typer
 
-from uniorch.cli import access_commands, bench, fabric, fleet_commands
 from uniorch.cli.connection import CaOption, JsonOption, TokenFileOption
-from uniorch.cli.fleet_commands import JobArgument
-from uniorch.cli.health import health
-from uniorch.cli.simulate import simulate
-from uniorch.cli.terminal import printable
+from uniorch.cli.diagnose import bench
+from uniorch.cli.fabric import command as fabric
+from uniorch.cli.fleet import access_commands, fleet_commands
+from uniorch.cli.fleet.fleet_commands import JobArgument
+from uniorch.cli.fleet.health import health
+from uniorch.cli.output.terminal import printable
+from uniorch.cli.simulate.command import simulate
 from uniorch.core.errors import UniOrchError
 from uniorch.core.host.gc_freeze import lasting_imports
 
@@ -59,7 +61,7 @@ def uniorch(
 @app.command()
 def doctor(cluster: ClusterOption = None, as_json: JsonOption = False) -> None:
     """Check the devices, torch, shared memory and an all-reduce, and say how to mend what fails."""
-    from uniorch.cli.doctor import run_doctor
+    from uniorch.cli.diagnose.doctor import run_doctor
 
     run_doctor(cluster, as_json=as_json)
 
@@ -71,7 +73,7 @@ def conformance(
     as_json: JsonOption = False,
 ) -> None:
     """Test a chip plugin on this machine's devices."""
-    from uniorch.cli.conformance import run_conformance
+    from uniorch.cli.diagnose.conformance import run_conformance
 
     run_conformance(chip, python, as_json=as_json)
 
@@ -85,7 +87,7 @@ def plan(
 ) -> None:
     """Show how a job would be split. It needs only the model's config."""
     with lasting_imports():
-        from uniorch.cli.plan import run_plan
+        from uniorch.cli.plan.command import run_plan
 
     run_plan(job, cluster, plot, as_json=as_json)
 
@@ -97,7 +99,7 @@ def profile(
     cluster: ClusterOption = None,
 ) -> None:
     """Measure the job's layers on this machine's devices, to plan with in place of estimates."""
-    from uniorch.cli.profile import run_profile
+    from uniorch.cli.diagnose.profile import run_profile
 
     run_profile(job, cluster, to)
 
@@ -157,7 +159,7 @@ def serve(
 ) -> None:
     """Run one service, or all four, until interrupted."""
     flags = {**locals(), "service": service.value}
-    from uniorch.cli.serve import Serving
+    from uniorch.cli.fleet.serve import Serving
 
     Serving(**flags).run()
 

@@ -6,9 +6,9 @@ import asyncio
 from pathlib import Path
 
 from uniorch.cli.embedded import LocalFleet, embedded_client
-from uniorch.cli.plan_text import show_plan
-from uniorch.cli.plot_file import check_plot
-from uniorch.cli.terminal import make_console, print_json
+from uniorch.cli.output.plot_file import check_plot
+from uniorch.cli.output.terminal import make_console, print_json
+from uniorch.cli.plan.text import show_plan
 from uniorch.core.job import Job
 from uniorch.core.plan import Plan
 from uniorch.core.worker_protocol import plan_document
@@ -24,7 +24,7 @@ def run_plan(job_path: Path, cluster: Path | None, plot: Path | None, *, as_json
 
     plan = asyncio.run(ask())
     if plot:
-        from uniorch.cli.plan_plot import plot_plan  # Slow to import.
+        from uniorch.cli.plan.plot import plot_plan  # Slow to import.
 
         plot_plan(plan, plot)
     if as_json:

@@ -10,7 +10,7 @@ from matplotlib import colormaps
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
-from uniorch.cli.plot_file import save_plot
+from uniorch.cli.output.plot_file import save_plot
 from uniorch.core.scheduling import Allocation
 from uniorch.core.shapes import shape_of
 from uniorch.hhem.simulation.engine import History

@@ -54,7 +54,7 @@ def submit(
     as_json: JsonOption = False,
 ) -> None:
     """Queue a training job on the fleet. Flags overrule the job file's 'scheduling'."""
-    from uniorch.cli import jobs
+    from uniorch.cli.fleet import jobs
 
     settings = jobs.job_with(job, request.name, request.scheduling)
     with connection.client() as client:
@@ -77,7 +77,7 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run your own command on the fleet, once per device, with torchrun's variables. Ctrl-C cancels it."""
-    from uniorch.cli import jobs
+    from uniorch.cli.fleet import jobs
 
     if bare := next((entry for entry in env or () if "=" not in entry), None):
         raise InputError(f"--env: '{bare:.80}' should read NAME=VALUE")
@@ -103,7 +103,7 @@ def queue(
     as_json: JsonOption = False,
 ) -> None:
     """List the jobs that wait or run."""
-    from uniorch.cli import listings
+    from uniorch.cli.fleet import listings
 
     with connection.client() as client:
         listings.show_jobs(client.jobs() if everything else client.queue(), as_json=as_json)
@@ -117,7 +117,7 @@ def logs(
     as_json: JsonOption = False,
 ) -> None:
     """Print a job's output, steps and changes of state."""
-    from uniorch.cli import jobs
+    from uniorch.cli.fleet import jobs
 
     with connection.client() as client:
         jobs.show_logs(client.logs(job_id, follow=follow), as_json=as_json)
@@ -126,7 +126,7 @@ def logs(
 @connected
 def why(connection: Connection, job_id: IdArgument, as_json: JsonOption = False) -> None:
     """Say why a job waits, where it runs, or why it failed."""
-    from uniorch.cli import listings
+    from uniorch.cli.fleet import listings
 
     with connection.client() as client:
         listings.show_why(client.status(job_id), as_json=as_json)
@@ -140,7 +140,7 @@ def cancel(
     as_json: JsonOption = False,
 ) -> None:
     """Stop jobs. One that is training saves a checkpoint first."""
-    from uniorch.cli import listings
+    from uniorch.cli.fleet import listings
 
     with connection.client() as client:
         known = [client.status(job_id).id for job_id in job_ids]
@@ -150,7 +150,7 @@ def cancel(
 @connected
 def nodes(connection: Connection, as_json: JsonOption = False) -> None:
     """List the nodes, who has their devices, and the teams' quotas."""
-    from uniorch.cli import listings
+    from uniorch.cli.fleet import listings
 
     with connection.client() as client:
         listings.show_nodes(client.nodes(), client.quotas(), as_json=as_json)
@@ -167,7 +167,7 @@ def drain(
     as_json: JsonOption = False,
 ) -> None:
     """Give a node no new job. Those that run there finish."""
-    from uniorch.cli import listings
+    from uniorch.cli.fleet import listings
 
     if evict + undo + remove > 1:
         raise InputError("give only one of --evict, --undo and --remove")

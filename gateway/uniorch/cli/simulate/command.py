@@ -32,7 +32,7 @@ def simulate(
     as_json: JsonOption = False,
 ) -> None:
     """Replay a trace of jobs under scheduling policies, with the code that schedules real jobs."""
-    from uniorch.cli.simulate_report import run_simulate
+    from uniorch.cli.simulate.report import run_simulate
     from uniorch.hhem.simulation.scenario import Assumptions
 
     assumptions = Assumptions(restart_seconds, mixed, elastic, hide_sizes, rounds, gpus_per_node)

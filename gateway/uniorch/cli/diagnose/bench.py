@@ -16,8 +16,8 @@ from typing import Annotated, Any
 import typer
 
 from uniorch.cli.connection import JsonOption
-from uniorch.cli.packages import require
-from uniorch.cli.plot_file import check_plot, save_plot
+from uniorch.cli.diagnose.packages import require
+from uniorch.cli.output.plot_file import check_plot, save_plot
 from uniorch.core.errors import InputError, UniOrchError, suggest
 from uniorch.tccl.bench.spec import BUS_FACTORS, DTYPES, BenchPlan, Row
 from uniorch.tccl.settings import PREFIX, Settings

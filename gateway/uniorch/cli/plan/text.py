@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 
-from uniorch.cli.terminal import make_table, printable
+from uniorch.cli.output.terminal import make_table, printable
 from uniorch.core.cluster import Device
 from uniorch.core.formats.units import format_bytes
 from uniorch.core.plan import Alternative, Plan, Replica

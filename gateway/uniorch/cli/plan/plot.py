@@ -9,8 +9,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from uniorch.cli.plan_text import alike_replicas, chip_label
-from uniorch.cli.plot_file import save_plot
+from uniorch.cli.output.plot_file import save_plot
+from uniorch.cli.plan.text import alike_replicas, chip_label
 from uniorch.core.plan import Plan, Replica
 from uniorch.hhem.cost.timeline import play
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 
-from uniorch.cli.terminal import make_console, make_table, printable
+from uniorch.cli.output.terminal import make_console, make_table, printable
 from uniorch.core.fabric import FabricStatus
 
 _ROUTE_TYPES = {2: "2 (MAC)", 3: "3 (leaf)"}

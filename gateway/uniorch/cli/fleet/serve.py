@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from uniorch.cli.signals import on_interrupt
+from uniorch.cli.output.signals import on_interrupt
 from uniorch.core.errors import InputError
 from uniorch.core.host.folders import state_folder
 from uniorch.core.host.gc_freeze import lasting_imports

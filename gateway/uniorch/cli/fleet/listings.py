@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from uniorch.cli.plan_text import chip_label
-from uniorch.cli.terminal import make_console, make_table, print_json, printable
+from uniorch.cli.output.terminal import make_console, make_table, print_json, printable
+from uniorch.cli.plan.text import chip_label
 from uniorch.core.formats.units import format_duration
 from uniorch.core.status import JobStatus, NodeStatus, QuotaUse
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Literal
 
 from uniorch.cli.embedded import LocalFleet
-from uniorch.cli.plan_text import chip_label
-from uniorch.cli.terminal import print_json, printable
+from uniorch.cli.output.terminal import print_json, printable
+from uniorch.cli.plan.text import chip_label
 from uniorch.core.chip import ChipBackend, chip_backends, devices_of
 from uniorch.core.cluster import Device
 from uniorch.core.errors import UniOrchError

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from uniorch.cli.embedded import LocalFleet
-from uniorch.cli.terminal import printable
+from uniorch.cli.output.terminal import printable
 from uniorch.core.chip import ChipBackend, chip_backends
 from uniorch.core.cluster import Device
 from uniorch.core.errors import InputError, UniOrchError

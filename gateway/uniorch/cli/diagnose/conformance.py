@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from uniorch.cli.doctor import Finding, report, torch_finding
+from uniorch.cli.diagnose.doctor import Finding, report, torch_finding
 from uniorch.core.chip import ChipBackend, chip_backends, devices_of
 from uniorch.core.cluster import Device, Node
 from uniorch.core.errors import InputError, UniOrchError, suggest

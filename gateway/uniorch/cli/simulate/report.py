@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict
 from pathlib import Path
 
-from uniorch.cli.plot_file import check_plot
-from uniorch.cli.terminal import make_console, make_table, print_json, printable
+from uniorch.cli.output.plot_file import check_plot
+from uniorch.cli.output.terminal import make_console, make_table, print_json, printable
 from uniorch.core.errors import InputError, suggest
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.scheduling import DEFAULT_POLICY, Policy, policies
@@ -38,7 +38,7 @@ def run_simulate(
     histories = {name: simulate(policy, scenario) for name, policy in chosen.items()}
     results = {name: measure(scenario, history) for name, history in histories.items()}
     if plot:
-        from uniorch.cli.simulate_plot import plot_timelines  # Slow to import.
+        from uniorch.cli.simulate.plot import plot_timelines  # Slow to import.
 
         plot_timelines(scenario, histories, plot)
     if as_json:

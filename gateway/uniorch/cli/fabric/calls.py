@@ -12,8 +12,8 @@ from typing import Any
 import grpc
 
 from uniorch.cli.connection import Connection
-from uniorch.cli.fabric_text import print_changes, print_networks, print_routes, print_status, warn_of_outside_nodes
-from uniorch.cli.terminal import print_json
+from uniorch.cli.fabric.text import print_changes, print_networks, print_routes, print_status, warn_of_outside_nodes
+from uniorch.cli.output.terminal import print_json
 from uniorch.core.errors import UniOrchError
 from uniorch.core.fabric import FabricStatus
 from uniorch.core.fabric.file import FabricFile

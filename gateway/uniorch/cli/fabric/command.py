@@ -26,7 +26,7 @@ def apply(
     as_json: JsonOption = False,
 ) -> None:
     """Make the nodes match a fabric file, and keep them so."""
-    from uniorch.cli.fabric_calls import run_apply
+    from uniorch.cli.fabric.calls import run_apply
 
     run_apply(connection, file, wait, dry_run=dry_run, force=force, as_json=as_json)
 
@@ -35,7 +35,7 @@ def apply(
 @connected
 def status(connection: Connection, as_json: JsonOption = False) -> None:
     """Show the teams' networks, each node's state and its BGP sessions."""
-    from uniorch.cli.fabric_calls import run_status
+    from uniorch.cli.fabric.calls import run_status
 
     run_status(connection, "", as_json=as_json)
 
@@ -48,7 +48,7 @@ def routes(
     as_json: JsonOption = False,
 ) -> None:
     """Show a node's EVPN routes."""
-    from uniorch.cli.fabric_calls import run_status
+    from uniorch.cli.fabric.calls import run_status
 
     run_status(connection, node, as_json=as_json)
 
@@ -59,6 +59,6 @@ def down(
     connection: Connection, dry_run: DryRunOption = False, force: ForceOption = False, as_json: JsonOption = False
 ) -> None:
     """Remove all that the fabric made. Later jobs run on the ordinary network."""
-    from uniorch.cli.fabric_calls import run_down
+    from uniorch.cli.fabric.calls import run_down
 
     run_down(connection, dry_run=dry_run, force=force, as_json=as_json)

@@ -11,8 +11,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from uniorch.cli.plan_text import chip_label, show_plan
-from uniorch.cli.terminal import make_table, printable
+from uniorch.cli.output.terminal import make_table, printable
+from uniorch.cli.plan.text import chip_label, show_plan
 from uniorch.core.formats.units import format_duration
 from uniorch.core.job import Job
 from uniorch.core.plan import Plan

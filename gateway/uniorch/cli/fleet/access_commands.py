@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from uniorch.cli.connection import JsonOption, StateOption
-from uniorch.cli.terminal import make_console, make_table, print_json
+from uniorch.cli.output.terminal import make_console, make_table, print_json
 from uniorch.core.errors import InputError
 from uniorch.core.host.folders import state_folder
 

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
 
-from uniorch.cli.terminal import print_json, printable
+from uniorch.cli.output.terminal import print_json, printable
 from uniorch.core.errors import InputError, UniOrchError
 from uniorch.core.formats.data_rows import preview_data
 from uniorch.core.formats.schema import describe_problem, validate
