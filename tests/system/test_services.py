@@ -175,5 +175,6 @@ def test_p1_a_cancelled_job_frees_its_devices_before_the_next_starts(fleet, tmp_
     ],
 )
 def test_with_all_plugins_loaded_the_two_sides_keep_their_imports_apart(modules, forbidden):
-    script = f"import sys, {modules}; uniorch.core.host.plugin_loader.Plugins.installed(); print({forbidden!r} in sys.modules)"
+    load = "uniorch.core.host.plugin_loader.Plugins.installed()"
+    script = f"import sys, {modules}; {load}; print({forbidden!r} in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

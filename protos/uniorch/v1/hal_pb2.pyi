@@ -88,10 +88,12 @@ class WatchWorkersRequest(_message.Message):
     def __init__(self, job_id: _Optional[str] = ..., attempt: _Optional[int] = ..., after_sequence: _Optional[int] = ...) -> None: ...
 
 class Training(_message.Message):
-    __slots__ = ("step",)
+    __slots__ = ("step", "lengths")
     STEP_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
     step: int
-    def __init__(self, step: _Optional[int] = ...) -> None: ...
+    lengths: _job_pb2.Lengths
+    def __init__(self, step: _Optional[int] = ..., lengths: _Optional[_Union[_job_pb2.Lengths, _Mapping]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("message", "bad_input", "secondary", "transient", "exit_status")
@@ -140,16 +142,18 @@ class WatchWorkersResponse(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[WorkerEvent, _Mapping]]] = ..., last_sequence: _Optional[int] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("samples", "predicted_step_seconds", "stop", "restart")
+    __slots__ = ("samples", "predicted_step_seconds", "stop", "restart", "shares")
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     PREDICTED_STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     RESTART_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
     samples: _containers.RepeatedScalarFieldContainer[int]
     predicted_step_seconds: float
     stop: bool
     restart: bool
-    def __init__(self, samples: _Optional[_Iterable[int]] = ..., predicted_step_seconds: _Optional[float] = ..., stop: bool = ..., restart: bool = ...) -> None: ...
+    shares: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, samples: _Optional[_Iterable[int]] = ..., predicted_step_seconds: _Optional[float] = ..., stop: bool = ..., restart: bool = ..., shares: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class DirectWorkersRequest(_message.Message):
     __slots__ = ("job_id", "attempt", "directive")

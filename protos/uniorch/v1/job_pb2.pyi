@@ -179,8 +179,22 @@ class UploadProgress(_message.Message):
     received_bytes: int
     def __init__(self, received_bytes: _Optional[int] = ...) -> None: ...
 
+class Lengths(_message.Message):
+    __slots__ = ("samples", "mean_tokens", "mean_squared_tokens", "mean_targets", "most_tokens")
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    MEAN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MEAN_SQUARED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MEAN_TARGETS_FIELD_NUMBER: _ClassVar[int]
+    MOST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    samples: int
+    mean_tokens: float
+    mean_squared_tokens: float
+    mean_targets: float
+    most_tokens: int
+    def __init__(self, samples: _Optional[int] = ..., mean_tokens: _Optional[float] = ..., mean_squared_tokens: _Optional[float] = ..., mean_targets: _Optional[float] = ..., most_tokens: _Optional[int] = ...) -> None: ...
+
 class JobSpec(_message.Message):
-    __slots__ = ("source", "name", "model", "tokenizer", "factory", "factory_args", "data", "eval_data", "eval_every", "sequence_length", "global_batch_size", "microbatch_size", "steps", "seed", "shuffle", "precision", "recompute", "checkpoint_every", "keep_checkpoints", "tensorboard", "optimizer", "lora", "replica_layout", "even_layout", "layer_times", "scheduling")
+    __slots__ = ("source", "name", "model", "tokenizer", "factory", "factory_args", "data", "eval_data", "eval_every", "sequence_length", "global_batch_size", "microbatch_size", "steps", "seed", "shuffle", "precision", "recompute", "checkpoint_every", "keep_checkpoints", "tensorboard", "optimizer", "lora", "replica_layout", "even_layout", "layer_times", "scheduling", "lengths")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -207,6 +221,7 @@ class JobSpec(_message.Message):
     EVEN_LAYOUT_FIELD_NUMBER: _ClassVar[int]
     LAYER_TIMES_FIELD_NUMBER: _ClassVar[int]
     SCHEDULING_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
     source: str
     name: str
     model: str
@@ -233,4 +248,5 @@ class JobSpec(_message.Message):
     even_layout: EvenLayout
     layer_times: str
     scheduling: Scheduling
-    def __init__(self, source: _Optional[str] = ..., name: _Optional[str] = ..., model: _Optional[str] = ..., tokenizer: _Optional[str] = ..., factory: _Optional[str] = ..., factory_args: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., data: _Optional[str] = ..., eval_data: _Optional[str] = ..., eval_every: _Optional[int] = ..., sequence_length: _Optional[int] = ..., global_batch_size: _Optional[int] = ..., microbatch_size: _Optional[int] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., precision: _Optional[_Union[Precision, str]] = ..., recompute: _Optional[_Union[Recompute, str]] = ..., checkpoint_every: _Optional[int] = ..., keep_checkpoints: _Optional[int] = ..., tensorboard: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., lora: _Optional[_Union[Lora, _Mapping]] = ..., replica_layout: _Optional[_Iterable[_Union[ReplicaLayout, _Mapping]]] = ..., even_layout: _Optional[_Union[EvenLayout, _Mapping]] = ..., layer_times: _Optional[str] = ..., scheduling: _Optional[_Union[Scheduling, _Mapping]] = ...) -> None: ...
+    lengths: Lengths
+    def __init__(self, source: _Optional[str] = ..., name: _Optional[str] = ..., model: _Optional[str] = ..., tokenizer: _Optional[str] = ..., factory: _Optional[str] = ..., factory_args: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., data: _Optional[str] = ..., eval_data: _Optional[str] = ..., eval_every: _Optional[int] = ..., sequence_length: _Optional[int] = ..., global_batch_size: _Optional[int] = ..., microbatch_size: _Optional[int] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., precision: _Optional[_Union[Precision, str]] = ..., recompute: _Optional[_Union[Recompute, str]] = ..., checkpoint_every: _Optional[int] = ..., keep_checkpoints: _Optional[int] = ..., tensorboard: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., lora: _Optional[_Union[Lora, _Mapping]] = ..., replica_layout: _Optional[_Iterable[_Union[ReplicaLayout, _Mapping]]] = ..., even_layout: _Optional[_Union[EvenLayout, _Mapping]] = ..., layer_times: _Optional[str] = ..., scheduling: _Optional[_Union[Scheduling, _Mapping]] = ..., lengths: _Optional[_Union[Lengths, _Mapping]] = ...) -> None: ...

@@ -23,16 +23,18 @@ SOURCE_LEARNT: Source
 SOURCE_PROFILED: Source
 
 class Profile(_message.Message):
-    __slots__ = ("flops_per_second", "memory_bytes_per_second", "source", "kernel_seconds")
+    __slots__ = ("flops_per_second", "memory_bytes_per_second", "source", "kernel_seconds", "bf16_flops_per_second")
     FLOPS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     KERNEL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BF16_FLOPS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     flops_per_second: float
     memory_bytes_per_second: float
     source: Source
     kernel_seconds: float
-    def __init__(self, flops_per_second: _Optional[float] = ..., memory_bytes_per_second: _Optional[float] = ..., source: _Optional[_Union[Source, str]] = ..., kernel_seconds: _Optional[float] = ...) -> None: ...
+    bf16_flops_per_second: float
+    def __init__(self, flops_per_second: _Optional[float] = ..., memory_bytes_per_second: _Optional[float] = ..., source: _Optional[_Union[Source, str]] = ..., kernel_seconds: _Optional[float] = ..., bf16_flops_per_second: _Optional[float] = ...) -> None: ...
 
 class Device(_message.Message):
     __slots__ = ("id", "chip", "backend", "handle", "description", "memory_bytes", "memory_pool", "native_precisions", "library", "library_version", "emulated", "profile", "link_bytes_per_second", "link_peers", "problem", "load", "used_memory_bytes")
@@ -111,16 +113,18 @@ class Stage(_message.Message):
     def __init__(self, layers: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., memory_bytes: _Optional[int] = ..., precision: _Optional[_Union[_job_pb2.Precision, str]] = ..., recompute: bool = ..., optimizer_share: _Optional[float] = ..., forward_seconds: _Optional[float] = ..., backward_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., source: _Optional[_Union[Source, str]] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("samples", "stages", "microbatch_size", "interleave")
+    __slots__ = ("samples", "stages", "microbatch_size", "interleave", "microbatch_tokens")
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
     MICROBATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     INTERLEAVE_FIELD_NUMBER: _ClassVar[int]
+    MICROBATCH_TOKENS_FIELD_NUMBER: _ClassVar[int]
     samples: int
     stages: _containers.RepeatedCompositeFieldContainer[Stage]
     microbatch_size: int
     interleave: int
-    def __init__(self, samples: _Optional[int] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., microbatch_size: _Optional[int] = ..., interleave: _Optional[int] = ...) -> None: ...
+    microbatch_tokens: int
+    def __init__(self, samples: _Optional[int] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., microbatch_size: _Optional[int] = ..., interleave: _Optional[int] = ..., microbatch_tokens: _Optional[int] = ...) -> None: ...
 
 class LeftOut(_message.Message):
     __slots__ = ("device", "reason")
@@ -168,8 +172,18 @@ class Affinity(_message.Message):
     head: float
     def __init__(self, chip: _Optional[str] = ..., embedding: _Optional[float] = ..., layer: _Optional[float] = ..., head: _Optional[float] = ...) -> None: ...
 
+class SampleCost(_message.Message):
+    __slots__ = ("per_token", "per_squared_token", "per_target")
+    PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PER_SQUARED_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PER_TARGET_FIELD_NUMBER: _ClassVar[int]
+    per_token: float
+    per_squared_token: float
+    per_target: float
+    def __init__(self, per_token: _Optional[float] = ..., per_squared_token: _Optional[float] = ..., per_target: _Optional[float] = ...) -> None: ...
+
 class Plan(_message.Message):
-    __slots__ = ("replicas", "devices", "step_seconds", "tokens_per_second", "adaptive", "left_out", "breakdown", "best_single_type", "even_split", "affinities", "network_source")
+    __slots__ = ("replicas", "devices", "step_seconds", "tokens_per_second", "adaptive", "left_out", "breakdown", "best_single_type", "even_split", "affinities", "network_source", "sample_cost", "in_bf16")
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -181,6 +195,8 @@ class Plan(_message.Message):
     EVEN_SPLIT_FIELD_NUMBER: _ClassVar[int]
     AFFINITIES_FIELD_NUMBER: _ClassVar[int]
     NETWORK_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_COST_FIELD_NUMBER: _ClassVar[int]
+    IN_BF16_FIELD_NUMBER: _ClassVar[int]
     replicas: _containers.RepeatedCompositeFieldContainer[Replica]
     devices: _containers.RepeatedCompositeFieldContainer[Device]
     step_seconds: float
@@ -192,4 +208,6 @@ class Plan(_message.Message):
     even_split: Alternative
     affinities: _containers.RepeatedCompositeFieldContainer[Affinity]
     network_source: Source
-    def __init__(self, replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., step_seconds: _Optional[float] = ..., tokens_per_second: _Optional[float] = ..., adaptive: bool = ..., left_out: _Optional[_Iterable[_Union[LeftOut, _Mapping]]] = ..., breakdown: _Optional[_Union[StepBreakdown, _Mapping]] = ..., best_single_type: _Optional[_Union[Alternative, _Mapping]] = ..., even_split: _Optional[_Union[Alternative, _Mapping]] = ..., affinities: _Optional[_Iterable[_Union[Affinity, _Mapping]]] = ..., network_source: _Optional[_Union[Source, str]] = ...) -> None: ...
+    sample_cost: SampleCost
+    in_bf16: Alternative
+    def __init__(self, replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., step_seconds: _Optional[float] = ..., tokens_per_second: _Optional[float] = ..., adaptive: bool = ..., left_out: _Optional[_Iterable[_Union[LeftOut, _Mapping]]] = ..., breakdown: _Optional[_Union[StepBreakdown, _Mapping]] = ..., best_single_type: _Optional[_Union[Alternative, _Mapping]] = ..., even_split: _Optional[_Union[Alternative, _Mapping]] = ..., affinities: _Optional[_Iterable[_Union[Affinity, _Mapping]]] = ..., network_source: _Optional[_Union[Source, str]] = ..., sample_cost: _Optional[_Union[SampleCost, _Mapping]] = ..., in_bf16: _Optional[_Union[Alternative, _Mapping]] = ...) -> None: ...

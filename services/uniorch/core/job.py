@@ -121,10 +121,24 @@ class JobFile(Settings):
         return self
 
 
+class Lengths(Settings):
+    """The lengths of a job's samples, in tokens. ``samples`` is None where only the data's first rows were read."""
+
+    samples: Annotated[Whole, Field(ge=1)] | None = None
+    mean_tokens: Annotated[Real, Field(gt=0, le=1 << 20)]
+    mean_squared_tokens: Annotated[Real, Field(gt=0, le=1 << 40)]
+    mean_targets: Annotated[Real, Field(ge=0, le=1 << 20)]
+    most_tokens: Count
+
+
 class Job(JobFile):
-    """A job whose paths are absolute. ``source`` names its file in error messages."""
+    """A job whose paths are absolute. ``source`` names its file in error messages.
+
+    ``lengths`` are those of its training data, once somebody has read it.
+    """
 
     source: str = "job"
+    lengths: Lengths | None = None
 
     @classmethod
     def from_file(cls, path: str | Path) -> Job:
@@ -140,6 +154,9 @@ class Job(JobFile):
         """From the keys of a job file. Paths are relative to the working directory."""
         written = validate(JobFile, settings, lambda *problem: InputError(f"job: {describe_problem(*problem)}"))
         return _resolve(written, Path.cwd(), "job")
+
+    def with_lengths(self, lengths: Lengths) -> Job:
+        return self.model_copy(update={"lengths": lengths})
 
     def error(self, field: str, problem: str) -> InputError:
         return InputError(f"{self.source}: {field}: {problem}")

@@ -12,7 +12,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from uniorch.core.errors import InputError
 from uniorch.core.formats.files import check_format_version, read_json, write_json
 from uniorch.core.formats.schema import describe_problem
-from uniorch.core.job import Job
+from uniorch.core.job import Job, Lengths
 from uniorch.core.plan import Plan
 
 SOCKET_VARIABLE = "UNIORCH_AGENT_SOCKET"
@@ -75,9 +75,10 @@ class Heartbeat:
 
 @dataclass(frozen=True)
 class Training:
-    """Every rank is ready, and ``step`` steps are already done."""
+    """Every rank is ready, and ``step`` steps are already done. ``lengths`` are those of the training data."""
 
     step: int
+    lengths: Lengths | None = None
     kind: Literal["training"] = "training"
 
 
@@ -167,7 +168,7 @@ ASSIGNMENT = TypeAdapter(Assignment)
 
 
 def encode(message: Message) -> bytes:
-    return json.dumps(asdict(message)).encode() + b"\n"
+    return json.dumps(asdict(message), default=dict).encode() + b"\n"
 
 
 def decode(line: bytes) -> Message:

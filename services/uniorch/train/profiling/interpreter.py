@@ -1,4 +1,7 @@
-"""Describes this interpreter to an agent: ``python -m uniorch.train.profiling.interpreter DEVICES_AS_JSON``, all of one backend."""
+"""Describes this interpreter to an agent.
+
+``python -m uniorch.train.profiling.interpreter DEVICES_AS_JSON``, with devices that are all of one backend.
+"""
 
 from __future__ import annotations
 
