@@ -120,7 +120,8 @@ class Session:
 
             return FactoryWorkload(self._job, self._output, self._placement)
         from uniorch.train.model.source import ModelSource
-        from uniorch.train.workloads.causal_lm import LanguageModelWorkload, prepare_files
+        from uniorch.train.run_files import prepare_files
+        from uniorch.train.workloads.causal_lm import LanguageModelWorkload
 
         source = ModelSource(self._job, model_families(self._plugins))
         source.skeleton()  # Imports the model's code on all ranks at once, instead of after rank 0 has.

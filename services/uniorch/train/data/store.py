@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +16,10 @@ import numpy as np
 from uniorch.core.errors import InputError
 from uniorch.core.formats.data_rows import IGNORED, read_rows
 from uniorch.core.formats.files import explained, read_json, write_json
+from uniorch.core.job import Lengths
 from uniorch.train.data.encode import Encoder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TOKEN = np.dtype("<i4")
 _OFFSET = np.dtype("<i8")
 
@@ -57,14 +58,19 @@ def write_samples(
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "complete.json").unlink(missing_ok=True)
     encoder, count, any_target = Encoder(source, sequence_length, vocabulary, load_tokenizer), 0, False
-    with (folder / "tokens").open("wb") as tokens, (folder / "offsets").open("wb") as offsets:
+    with (
+        (folder / "tokens").open("wb") as tokens,
+        (folder / "offsets").open("wb") as offsets,
+        (folder / "sizes").open("wb") as sizes,
+    ):
         offsets.write(bytes(_OFFSET.itemsize))
         for ids, labels in encoder.samples(read_rows(source)):
             tokens.write(np.array(ids + labels, dtype=_TOKEN).tobytes())
             offsets.write(tokens.tell().to_bytes(_OFFSET.itemsize, "little"))
+            sizes.write(np.array([len(ids), sum(label != IGNORED for label in labels[1:])], dtype=_TOKEN).tobytes())
             count += 1
             any_target = any_target or any(label != IGNORED for label in labels[1:])
-        for file in (tokens, offsets):
+        for file in (tokens, offsets, sizes):
             file.flush()
             os.fsync(file.fileno())
     if not any_target:
@@ -85,6 +91,19 @@ class SampleStore:
     def __init__(self, folder: Path) -> None:
         self._tokens, self._offsets = (os.open(folder / name, os.O_RDONLY) for name in ("tokens", "offsets"))
         self._count = os.fstat(self._offsets).st_size // _OFFSET.itemsize - 1
+        self._sizes = np.fromfile(folder / "sizes", _TOKEN).reshape(-1, 2).astype(np.int64)
+        tokens, targets = self._sizes.T
+        self.lengths = Lengths(
+            samples=self._count,
+            mean_tokens=float(tokens.mean()),
+            mean_squared_tokens=float((tokens**2).mean()),
+            mean_targets=float(targets.mean()),
+            most_tokens=int(tokens.max()),
+        )
+
+    def sizes(self, indices: Sequence[int]) -> np.ndarray:
+        """The tokens and the targets of each sample, as an array of shape (n, 2). No token is read."""
+        return self._sizes[list(indices)]
 
     def __len__(self) -> int:
         return self._count
