@@ -1,127 +1,73 @@
-"""Turns rows into samples: packs plain text, and masks the prompts of chat and completion rows."""
+"""Turns rows into tokens, and marks those that are targets."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from uniorch.core.errors import InputError
-from uniorch.core.formats.data_rows import IGNORED, ChatRow, CompletionRow, Row, TextRow, TokenRow
+import numpy as np
 
-Tokens = tuple[list[int], list[int]]
+from uniorch.core.formats import data_rows
+from uniorch.train.data import line_encoder
+from uniorch.train.data.rows import ChatRow, CompletionRow, Row, RowError, TextRow
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A row's tokens, uncut, with their unshifted labels. Plain text ``packs``: it is joined and cut into samples."""
+
+    input_ids: np.ndarray
+    labels: np.ndarray
+    packs: bool = False
+    turns_without_target: int = 0
 
 
 class Encoder:
-    """Samples are input ids with their unshifted labels. ``truncated`` counts the rows that were too long."""
+    """Encodes batches of rows. The tokenizer is loaded when the first row needs it."""
 
-    def __init__(self, path: Path, sequence_length: int, vocabulary: int, load_tokenizer: Callable[[], Any]) -> None:
-        self._path, self._length, self._vocabulary, self._load = path, sequence_length, vocabulary, load_tokenizer
-        self.truncated = 0
+    def __init__(
+        self,
+        load_tokenizer: Callable[[], Any],
+        vocabulary: int,
+        stop_tokens: Iterable[int],
+        *,
+        as_released: bool = False,
+    ) -> None:
+        self._load, self._vocabulary = load_tokenizer, vocabulary
+        self._stop_tokens, self._as_released = tuple(stop_tokens), as_released
 
-    def samples(self, rows: Iterable[Row]) -> Iterator[Tokens]:
-        packed: list[int] = []
-        starts = True
-        for row in rows:
-            if isinstance(row, TextRow):
-                if starts and row.ends and not row.text:
-                    continue
-                ids = (self._opening if starts else []) + self._encode(row.text) + (self._closing if row.ends else [])
-                self._check_vocabulary(row, ids)
-                packed += ids
-                starts = row.ends
-                whole = len(packed) - len(packed) % self._length
-                for start in range(0, whole, self._length):
-                    yield (sample := packed[start : start + self._length]), sample
-                del packed[:whole]
-            else:
-                ids, labels = self._one_sample(row)
-                self._check_vocabulary(row, ids + labels)
-                self.truncated += len(ids) > self._length
-                yield ids[: self._length], labels[: self._length]
-        if len(packed) > 1:
-            yield packed, packed
+    def encode(self, rows: Sequence[Row]) -> list[Encoded]:
+        encoded = []
+        for index, row in enumerate(rows):
+            try:
+                encoded.append(self._one(row))
+            except RowError as error:
+                error.index = index
+                raise
+        return encoded
 
-    def _one_sample(self, row: TokenRow | CompletionRow | ChatRow) -> Tokens:
-        if isinstance(row, TokenRow):
-            return row.input_ids, row.labels
-        if isinstance(row, CompletionRow):
-            text = row.prompt + row.completion
-            ids, labels = self._with_targets(text, [(len(row.prompt), len(text))])
-            closing = [] if ids[-1:] == self._closing else self._closing
-            return self._opening + ids + closing, [IGNORED] * len(self._opening) + labels + closing
-        if not self._tokenizer.chat_template:
-            raise self._error(
-                row, "the tokenizer has no chat template; use an instruct model's, or prompt + completion"
+    def _one(self, row: Row) -> Encoded:
+        lines = self._lines
+        if isinstance(row, TextRow):
+            ids = labels = []
+            if row.text or not (row.starts and row.ends):
+                opening = lines._opening if row.starts else []
+                ids = labels = opening + lines._encode(row.text) + (lines._closing if row.ends else [])
+        elif isinstance(row, ChatRow):
+            ids, labels = lines._one_sample(data_rows.ChatRow(0, row.messages))
+        elif isinstance(row, CompletionRow):
+            ids, labels = lines._one_sample(data_rows.CompletionRow(0, row.prompt, row.completion))
+        else:
+            ids, labels = row.input_ids, row.labels
+        if (top := max(ids + labels, default=0)) >= self._vocabulary:
+            raise RowError(
+                f"input_ids: token {top} is outside the model's vocabulary of {self._vocabulary}; use its own tokenizer"
             )
-        text = self._render(row, len(row.messages))
-        return self._with_targets(text, list(self._assistant_spans(row, text)))
-
-    def _assistant_spans(self, row: ChatRow, text: str) -> Iterator[tuple[int, int]]:
-        end = 0
-        for index, message in enumerate(row.messages):
-            content, through = message["content"].strip(), ""
-            if message["role"] == "assistant" and index:
-                before, through = self._render(row, index, prompt=True), self._render(row, index + 1)
-            if through and text.startswith(through) and through.startswith(before):
-                start, end = len(before), len(through)
-            elif content and (start := text.find(content, end)) >= 0:
-                # Also for templates that write a turn differently once another follows it.
-                end = start + len(content)
-                if (closing := self._tokenizer.eos_token) and text.startswith(closing, end):
-                    end += len(closing)
-            else:
-                continue
-            if message["role"] == "assistant":
-                yield start, end
-
-    def _render(self, row: ChatRow, turns: int, *, prompt: bool = False) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(
-                row.messages[:turns], tokenize=False, add_generation_prompt=prompt
-            )
-        except Exception as error:  # A template may raise anything.
-            raise self._error(row, f"the chat template refuses these messages ({error}); correct the roles") from None
-
-    def _with_targets(self, text: str, spans: Sequence[tuple[int, int]]) -> Tokens:
-        """The text is tokenized whole, as it will be in use. A token that reaches into a span is a target."""
-        ids = self._encode(text)
-
-        def tokens_before(character: int) -> int:
-            if character >= len(text):
-                return len(ids)
-            start = self._encode(text[:character])
-            return next((index for index, (a, b) in enumerate(zip(ids, start, strict=False)) if a != b), len(start))
-
-        labels = [IGNORED] * len(ids)
-        for span in spans:
-            start, end = map(tokens_before, span)
-            labels[start:end] = ids[start:end]
-        return ids, labels
-
-    def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
-    def _check_vocabulary(self, row: Row, ids: list[int]) -> None:
-        if ids and max(ids) >= self._vocabulary:
-            raise self._error(
-                row, f"token {max(ids)} is outside the model's vocabulary of {self._vocabulary}; use its own tokenizer"
-            )
-
-    def _error(self, row: Row, problem: str) -> InputError:
-        return InputError(f"{self._path}:{row.line}: {problem}")
+        return Encoded(np.array(ids, np.int32), np.array(labels, np.int32), packs=isinstance(row, TextRow))
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        return self._load()
-
-    @cached_property
-    def _opening(self) -> list[int]:
-        """What the tokenizer puts before a text, such as a BOS token."""
-        marked, bare = self._tokenizer.encode("a"), self._encode("a")
-        return marked[: marked.index(bare[0])] if bare and bare[0] in marked else []
-
-    @cached_property
-    def _closing(self) -> list[int]:
-        return [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
+    def _lines(self) -> line_encoder.Encoder:
+        return line_encoder.Encoder(Path(), 0, self._vocabulary, self._load)

@@ -17,7 +17,7 @@ from uniorch.core.errors import InputError
 from uniorch.core.formats.data_rows import IGNORED, read_rows
 from uniorch.core.formats.files import explained, read_json, write_json
 from uniorch.core.job import Lengths
-from uniorch.train.data.encode import Encoder
+from uniorch.train.data.line_encoder import Encoder
 
 FORMAT_VERSION = 2
 _TOKEN = np.dtype("<i4")
