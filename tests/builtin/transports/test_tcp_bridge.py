@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import uniorch.tccl.torch as tccl
+from tests.builtin.transports.proxy import Proxy
 from tests.tccl.job import Job, attempt, group_with_deadline, on_hosts, summed
-from tests.tccl.proxy import Proxy
 from uniorch.tccl.connect import handshake, probe
 from uniorch.tccl.errors import TcclError
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.fabric.lab import ADDRESSES, DESCRIPTION, LEAVES, connect, reaches, run_in, spine_and_leaves
+from tests.hhem.fabric.lab import ADDRESSES, DESCRIPTION, LEAVES, connect, reaches, run_in, spine_and_leaves
 from tests.support.commands import alive, wait_for
 from uniorch.builtin.frr.daemon import Daemon
 from uniorch.builtin.frr.driver import FrrDriver

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.scheduling.fleets import A100, V100, ask, elastic, fleet, rigid, script
+from tests.hhem.scheduling.fleets import A100, V100, ask, elastic, fleet, rigid, script
 from uniorch.core.errors import UniOrchError
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.scheduling import Decision, Policy, Pool, Quota, policies
@@ -31,7 +31,7 @@ def test_the_built_in_policies_are_plugins():
 
 
 def test_the_policy_in_the_manual_works():
-    manual, names = (Path(__file__).parents[2] / "docs" / "policies.md").read_text(), {}
+    manual, names = (Path(__file__).parents[3] / "docs" / "policies.md").read_text(), {}
     exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
     (policy,) = names["uniorch_policies"]()
     assert ask(policy, fleet(a100=1), rigid("light"), rigid("heavy", weight=2)).allocations == {"heavy": {FAST: 1}}

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.fabric.lab import ADDRESSES, DESCRIPTION, LEAVES
+from tests.hhem.fabric.lab import ADDRESSES, DESCRIPTION, LEAVES
 from uniorch.core.cluster import Device, Node
 from uniorch.core.errors import InputError, NotFoundError, UnavailableError, UniOrchError
 from uniorch.core.fabric import Attachment, FabricDriver, NodeReport, Session

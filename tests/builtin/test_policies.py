@@ -7,7 +7,19 @@ from dataclasses import replace
 
 import pytest
 
-from tests.scheduling.fleets import A100, POLICIES, V100, ask, elastic, fleet, play, random_case, rigid, script, shapes
+from tests.hhem.scheduling.fleets import (
+    A100,
+    POLICIES,
+    V100,
+    ask,
+    elastic,
+    fleet,
+    play,
+    random_case,
+    rigid,
+    script,
+    shapes,
+)
 from uniorch.builtin.policies import hadar, knapsack
 from uniorch.builtin.policies.hare import spread_tasks
 from uniorch.core.ledger import Ledger

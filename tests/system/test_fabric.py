@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.fabric.lab import ADDRESSES, DESCRIPTION, LEAVES, bgp_cut, reaches, run_in, spine_and_leaves
+from tests.hhem.fabric.lab import ADDRESSES, DESCRIPTION, LEAVES, bgp_cut, reaches, run_in, spine_and_leaves
 from tests.support.commands import UNIORCH, alive, descendants, started, wait_for
 from tests.support.jobs import job_settings, read_metrics, read_status, write_json
 from tests.support.reference import assert_same_curve, train_plainly

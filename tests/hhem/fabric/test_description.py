@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.fabric.lab import DESCRIPTION
+from tests.hhem.fabric.lab import DESCRIPTION
 from uniorch.builtin.frr import config
 from uniorch.core.errors import InputError
 from uniorch.core.fabric.file import FabricFile
@@ -24,7 +24,7 @@ def spec(**changes):
 
 
 def test_the_example_is_read_also_as_windows_saves_it(tmp_path):
-    example = Path(__file__).parents[2] / "examples" / "fabric.yaml"
+    example = Path(__file__).parents[3] / "examples" / "fabric.yaml"
     text = example.read_text().replace("\n", "\r\n").replace("teams: [vision, speech]", "Teams: Vision, SPEECH")
     (tmp_path / "fabric.yaml").write_bytes(text.replace(".11}", ".11/32}").encode("utf-8-sig"))
     described = read_settings(tmp_path / "fabric.yaml", FabricFile)

@@ -4,7 +4,19 @@ from dataclasses import replace
 
 import pytest
 
-from tests.scheduling.fleets import A100, POLICIES, V100, ask, elastic, every_policy, fleet, play, rigid, script, shapes
+from tests.hhem.scheduling.fleets import (
+    A100,
+    POLICIES,
+    V100,
+    ask,
+    elastic,
+    every_policy,
+    fleet,
+    play,
+    rigid,
+    script,
+    shapes,
+)
 from uniorch.core.scheduling import Pool, Quota
 
 HALVES = {("red", "a100"): Quota(5), ("blue", "a100"): Quota(5)}

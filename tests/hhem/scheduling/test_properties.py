@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.scheduling.fleets import POLICIES, every_policy, play, random_case
+from tests.hhem.scheduling.fleets import POLICIES, every_policy, play, random_case
 from uniorch.core.scheduling import Pool
 from uniorch.core.shapes import copies_of, shape_of
 from uniorch.hhem.decide import decide

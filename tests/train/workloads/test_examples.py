@@ -10,7 +10,7 @@ from tests.support.ranks import train
 from tests.support.reference import assert_same_curve, train_plainly
 from uniorch.core.job import Job
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 @pytest.mark.parametrize("example", ["documents/layoutlmv3.yaml", "detection/yolos.yaml"])

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from uniorch.cli.simulate.command import simulate
 from uniorch.core.errors import InputError
 
-EXAMPLES = Path(__file__).parents[2] / "examples" / "traces"
+EXAMPLES = Path(__file__).parents[3] / "examples" / "traces"
 HEADER = "job_type,steps,gpus,arrival_seconds\n"
 CSV = HEADER + "Net (batch 8),1000,2,0\nNet (batch 8),300,1,50\n"
 TEN_FIELDS = (
