@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
-from uniorch.core.host.gc_freeze import lasting_imports
+from uniorch.core.host.gc_freeze import gc_frozen_imports
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -32,5 +32,5 @@ def private_folders(tmp_path_factory):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    with lasting_imports():
+    with gc_frozen_imports():
         return (yield)

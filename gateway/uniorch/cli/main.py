@@ -21,7 +21,7 @@ from uniorch.cli.fleet.health import health
 from uniorch.cli.output.terminal import printable
 from uniorch.cli.simulate.command import simulate
 from uniorch.core.errors import UniOrchError
-from uniorch.core.host.gc_freeze import lasting_imports
+from uniorch.core.host.gc_freeze import gc_frozen_imports
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(bench.app, name="bench", help="Measure this machine or fleet.")
@@ -86,7 +86,7 @@ def plan(
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the placement and the timeline.")] = None,
 ) -> None:
     """Show how a job would be split. It needs only the model's config."""
-    with lasting_imports():
+    with gc_frozen_imports():
         from uniorch.cli.plan.command import run_plan
 
     run_plan(job, cluster, plot, as_json=as_json)

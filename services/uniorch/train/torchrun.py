@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 
-from uniorch.core.host.gc_freeze import lasting_imports
+from uniorch.core.host.gc_freeze import gc_frozen_imports
 from uniorch.core.worker_protocol import Failure
 from uniorch.train.agent_link import AgentLink
 
@@ -20,7 +20,7 @@ REPORTED = 3
 
 
 def main(store_descriptor: int, arguments: list[str]) -> int:
-    with lasting_imports():
+    with gc_frozen_imports():
         import torch.distributed as dist
         from torch.distributed import run
         from torch.distributed.elastic.multiprocessing.api import SignalException

@@ -21,7 +21,7 @@ from pydantic import TypeAdapter
 
 from uniorch.core.chip import backend_of
 from uniorch.core.errors import InputError, UnavailableError, UniOrchError
-from uniorch.core.host.gc_freeze import lasting_imports
+from uniorch.core.host.gc_freeze import gc_frozen_imports
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.worker_protocol import ASSIGNMENT, Assignment, Failure, load_plan
 from uniorch.tccl.errors import TcclError
@@ -57,7 +57,7 @@ def read_assignment() -> Assignment:
 
 
 def work(assignment: Assignment, link: AgentLink) -> None:
-    with lasting_imports():
+    with gc_frozen_imports():
         import torch.distributed as dist
 
         import uniorch.tccl.torch

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from uniorch.cli.output.signals import on_interrupt
 from uniorch.core.errors import InputError
 from uniorch.core.host.folders import state_folder
-from uniorch.core.host.gc_freeze import lasting_imports
+from uniorch.core.host.gc_freeze import gc_frozen_imports
 from uniorch.core.host.network import LOOPBACK, advertised_address, is_loopback
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.rpc.channels import TLS_PREFIX, join_address, split_address
@@ -55,7 +55,7 @@ class Serving:
             split_address(address)
         state = self._state()
         logging.getLogger("uniorch").setLevel(logging.INFO)
-        with lasting_imports():
+        with gc_frozen_imports():
             running = self._service(state, self.listen or join_address(self._host(), DEFAULT_PORTS[self.service]))
 
         async def until_interrupted() -> None:

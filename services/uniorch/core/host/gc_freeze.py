@@ -1,4 +1,4 @@
-"""Starting a process sooner."""
+"""``gc.freeze`` around large imports, so that a process starts sooner."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def lasting_imports() -> Iterator[None]:
-    """For a process's large imports. A third of torch's import time is the collector searching it for garbage."""
+def gc_frozen_imports() -> Iterator[None]:
+    """Pauses the garbage collector for a block of large imports, then exempts what they made with ``gc.freeze``.
+
+    A third of torch's import time is otherwise the collector searching it for garbage.
+    """
     gc.disable()
     try:
         yield
