@@ -30,14 +30,17 @@ class LogLine:
 
 @dataclass(frozen=True)
 class Exited:
-    """No process of the attempt is left on the node."""
+    """The end of an attempt on one node: none of its processes is left there."""
 
     status: int
 
 
 @dataclass(frozen=True)
 class JobStatus:
-    """``reason`` says why it waits or is being stopped. Times are seconds since 1970, and 0 until then."""
+    """A job as the head reports it.
+
+    ``reason`` says why it waits or is being stopped. Times are seconds since 1970, and 0 until then.
+    """
 
     id: str
     name: str
@@ -91,7 +94,7 @@ JobEvent = JobStatus | StepReport | Saved | LogLine
 
 @dataclass(frozen=True)
 class Holder:
-    """``job_id`` is empty if the caller may not see that job."""
+    """The job that holds a device. ``job_id`` is empty if the caller may not see that job."""
 
     device: str
     team: str

@@ -1,4 +1,4 @@
-"""What callers can ask of the head, each within the bounds of their team."""
+"""The head: what callers can ask of it, each within the bounds of their team."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from uniorch.hhem.scheduling.admission import Admission
 from uniorch.hhem.scheduling.scheduler import Scheduler
 from uniorch.hhem.scheduling.snapshot import is_preemptible
 from uniorch.hhem.state.fleet import Member
+from uniorch.hhem.state.transitions import JobState
 from uniorch.rpc.convert import work_from_message
 from uniorch.v1 import hhem_pb2 as pb
 
@@ -36,6 +37,8 @@ _PATH_FIELDS = ("model", "tokenizer", "data", "eval_data", "layer_times", "facto
 
 
 class Head:
+    """The operations behind HHEM's RPCs, which check the caller's rights."""
+
     def __init__(self, wiring: Wiring, policy: Policy) -> None:
         self.wiring, self._jobs, self._fleet = wiring, wiring.jobs, wiring.fleet
         self._admission = Admission(wiring.fleet, wiring.modeller, wiring.fabric.leaves)
@@ -76,7 +79,7 @@ class Head:
         status = JobStatus(
             id=secrets.token_hex(6),
             name=work.name,
-            state="queued",
+            state=JobState.QUEUED.value,
             output=request.output and os.path.normpath(request.output),
             steps=work.steps if isinstance(work, Job) else 0,
             team=team,

@@ -126,7 +126,7 @@ class HhemServicer(hhem_pb2_grpc.HhemServiceServicer):
 
 @dataclass(frozen=True)
 class HeadSettings:
-    """Without ``teams``, it is teams.yaml in the state folder, if there is one."""
+    """The options of a head. Without ``teams``, that is teams.yaml in the state folder, if there is one."""
 
     policy: str = DEFAULT_POLICY
     teams: Path | None = None
@@ -135,7 +135,7 @@ class HeadSettings:
 
 @asynccontextmanager
 async def serve_hhem(state: StateFolder, listen: str, plugins: Plugins, settings: HeadSettings) -> AsyncIterator[str]:
-    """Stopping it leaves the jobs running, for the next to adopt."""
+    """The HHEM service, which yields its address. Stopping it leaves the jobs running, for the next to adopt."""
     known = policies(plugins)
     if (policy := known.get(settings.policy.lower())) is None:
         raise InputError(f"--policy: there is no policy '{settings.policy:.80}'; {suggest(settings.policy, known)}")

@@ -13,8 +13,8 @@ from uniorch.core.resources import Script
 from uniorch.hhem.cost.builder import Modeller
 from uniorch.hhem.cost.factors import FactorFile
 from uniorch.hhem.scheduling.admission import Admission
-from uniorch.hhem.scheduling.throughputs import signature_of
 from uniorch.hhem.state.fleet import Fleet
+from uniorch.hhem.state.jobs import signature_of
 from uniorch.hhem.state.store import JobStore
 from uniorch.hhem.state.teams import Teams
 from uniorch.rpc.channels import AgentAccess

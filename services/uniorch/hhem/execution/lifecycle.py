@@ -1,13 +1,14 @@
-"""What becomes of a job when it gives up its devices: it ends, or it waits for others."""
+"""The transition of a job that gives up its devices: it ends, or it waits for others."""
 
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from uniorch.core.job import Job
 from uniorch.hhem.execution.supervisor import Outcome
 from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.state.transitions import JobState
 
 OUT_OF_TIME = "its time budget is used up"
 MAX_KEPT_FAILURES = 101
@@ -15,29 +16,38 @@ MAX_KEPT_FAILURES = 101
 BACKOFF_SECONDS = (0.0, 2.0, 10.0)
 
 
-def ending(entry: Entry, outcome: Outcome, stopping: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The changes to its record and to its status. ``stopping`` is why it was told to stop, if it was."""
-    status, failure, now = entry.status, outcome.failure, time.time()
+class Transition(NamedTuple):
+    """A job's next state, with the changes to its record and to its status."""
+
+    state: JobState
+    record: dict[str, Any]
+    status: dict[str, Any]
+
+
+def transition_after(entry: Entry, outcome: Outcome, stopping: str) -> Transition:
+    """The transition that follows a run's outcome. ``stopping`` is why the run was told to stop, if it was."""
+    status, asked, failure, now = entry.status, entry.work.scheduling, outcome.failure, time.time()
     record: dict[str, Any] = {"run_seconds": entry.run_seconds, "forked": False}
     changes: dict[str, Any] = {"devices": (), "reason": ""}
+    in_a_row = entry.record.consecutive_failures + 1
     if failure:
-        record["strikes"] = strikes = entry.record.strikes + 1
+        record["consecutive_failures"] = in_a_row
         changes["failures"] = failures = (*status.failures, failure.message)[-MAX_KEPT_FAILURES:]
-        if not failure.transient or (strikes > entry.work.scheduling.retries and not entry.record.cancelled):
-            later = f" (then {strikes - 1} more attempts failed; the last: {failure.message})" if strikes > 1 else ""
-            changes |= {"error": failures[-strikes] + later, "bad_input": failure.bad_input}
-            return record, {**changes, "state": "failed", "exit_status": failure.exit_status, "ended_at": now}
+        if not failure.transient or (in_a_row > asked.retries and not entry.record.cancelled):
+            later = f" (then {in_a_row - 1} more attempts failed; the last: {failure.message})" if in_a_row > 1 else ""
+            changes |= {"error": failures[-in_a_row] + later, "bad_input": failure.bad_input}
+            return Transition(JobState.FAILED, record, {**changes, "exit_status": failure.exit_status, "ended_at": now})
     if outcome.complete:
         exit_status = None if isinstance(entry.work, Job) else 0
-        return record, {**changes, "state": "succeeded", "exit_status": exit_status, "ended_at": now}
+        return Transition(JobState.SUCCEEDED, record, {**changes, "exit_status": exit_status, "ended_at": now})
     if entry.record.cancelled:
-        return record, {**changes, "state": "cancelled", "ended_at": now}
+        return Transition(JobState.CANCELLED, record, {**changes, "ended_at": now})
     if stopping == OUT_OF_TIME:
-        error = f"it was stopped at its time budget of {entry.work.scheduling.time_budget}; submit it with a larger one"
-        return record, {**changes, "state": "failed", "error": error, "ended_at": now}
+        error = f"it was stopped at its time budget of {asked.time_budget}; submit it with a larger one"
+        return Transition(JobState.FAILED, record, {**changes, "error": error, "ended_at": now})
     if failure:
-        entry.retry_at = now + BACKOFF_SECONDS[min(record["strikes"], len(BACKOFF_SECONDS)) - 1]
-        changes["reason"] = f"retry {record['strikes']} of {entry.work.scheduling.retries}, since {failure.message}"
+        entry.retry_at = now + BACKOFF_SECONDS[min(in_a_row, len(BACKOFF_SECONDS)) - 1]
+        changes["reason"] = f"retry {in_a_row} of {asked.retries}, since {failure.message}"
     elif stopping:
         changes |= {"reason": stopping, "preemptions": status.preemptions + 1}
-    return record, {**changes, "state": "queued", "step": status.saved_step, "workers": ()}
+    return Transition(JobState.QUEUED, record, {**changes, "step": status.saved_step, "workers": ()})

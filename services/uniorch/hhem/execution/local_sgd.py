@@ -1,4 +1,4 @@
-"""One round of a forked job: a copy trains on each node, and then their parameters are averaged."""
+"""Local SGD for a forked job: a copy trains on each node, and then their parameters are averaged."""
 
 from __future__ import annotations
 
@@ -16,12 +16,16 @@ from uniorch.core.status import Worker
 from uniorch.core.worker_protocol import Fork, Saved, StepReport, Training
 from uniorch.hhem.cost.batch_split import split_samples
 from uniorch.hhem.execution.run import Run
-from uniorch.hhem.execution.supervisor import Launch, Outcome, Wiring
+from uniorch.hhem.execution.supervisor import Outcome, Supervisor, Wiring
 from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.state.transitions import JobState
 
 
-class ForkedRun(Run):
-    """Each copy takes its own stretch of the steps, so every batch is still used once. A stop loses the round."""
+class LocalSgdRun(Run):
+    """One round of local SGD.
+
+    Each copy takes its own stretch of the steps, so every batch is still used once. A stop loses the round.
+    """
 
     def __init__(self, wiring: Wiring, entry: Entry, round_seconds: float) -> None:
         super().__init__(wiring, entry)
@@ -44,26 +48,28 @@ class ForkedRun(Run):
             return Outcome(next((outcome.failure for outcome in outcomes if outcome.failure), None))
         entry.slowdown = statistics.median(self._slowdowns)
         alone = replace(copies[0][0], replicas=(), devices=copies[0][0].devices[:1])
-        outcome = await self._launch(alone, self._note_average, part=".average", average=[fork for _, fork in copies])
+        outcome = await self._run_workers(
+            alone, self._note_average, part=".average", average=[fork for _, fork in copies]
+        )
         entry.at_checkpoint = outcome.complete
         return Outcome(outcome.failure, outcome.complete and entry.status.saved_step == self._job.steps)
 
-    def _ask_to_stop(self, launch: Launch) -> None:
-        launch.abort()
+    def _ask_to_stop(self, supervisor: Supervisor) -> None:
+        supervisor.abort()
 
     async def _reach_checkpoint(self, plan: Plan) -> Outcome:
         """One ordinary step claims the output folder, and leaves the checkpoint from which all copies start."""
 
         def note(event: object) -> None:
             if isinstance(event, Worker):
-                Run._ask_to_stop(self, self._launches[""])
+                Run._ask_to_stop(self, self._supervisors[""])
             elif isinstance(event, Training | Saved):
                 self._wiring.jobs.advance(self.entry, announce=False, step=event.step, saved_step=event.step)
             elif isinstance(event, StepReport):
                 self.entry.slowdown = event.step_seconds / plan.step_seconds
 
         self._next_attempt(None)
-        return await self._launch(plan, note)
+        return await self._run_workers(plan, note)
 
     def _copies(self, plans: list[Plan]) -> list[tuple[Plan, Fork]]:
         first, seconds = self.entry.status.saved_step, [plan.step_seconds * self.entry.slowdown for plan in plans]
@@ -77,16 +83,16 @@ class ForkedRun(Run):
         ]
 
     async def _train(self, plan: Plan, fork: Fork) -> Outcome:
-        outcome = await self._launch(plan, partial(self._note_copy, plan), part=f".{fork.first_step}", fork=fork)
+        outcome = await self._run_workers(plan, partial(self._note_copy, plan), part=f".{fork.first_step}", fork=fork)
         if not outcome.complete:
-            for launch in self._launches.values():
-                launch.abort()
+            for supervisor in self._supervisors.values():
+                supervisor.abort()
         return outcome
 
     def _note_copy(self, plan: Plan, event: object) -> None:
         if isinstance(event, Worker):
             self._add_worker(event)
-        elif isinstance(event, Training) and self.entry.status.state != "running":
+        elif isinstance(event, Training) and self.entry.state is not JobState.RUNNING:
             self._now_running()
         elif isinstance(event, StepReport):
             self._slowdowns.append(event.step_seconds / plan.step_seconds)

@@ -1,4 +1,4 @@
-"""A job's time on one allocation of devices."""
+"""Runs: each is a job's time on one allocation of devices, in one or more attempts."""
 
 from __future__ import annotations
 
@@ -16,15 +16,17 @@ from uniorch.core.status import Worker
 from uniorch.core.worker_protocol import Directive, Saved, StepReport, Training
 from uniorch.hhem.cost.builder import narrowed
 from uniorch.hhem.cost.model import CostModel
-from uniorch.hhem.execution.supervisor import ADOPT_SECONDS, Launch, Outcome, Wiring, patiently
+from uniorch.hhem.execution.supervisor import ADOPT_SECONDS, Outcome, Supervisor, Wiring, retry_while_unavailable
 from uniorch.hhem.planning.planner import plan_job
 from uniorch.hhem.rebalance.balancer import Balancer
-from uniorch.hhem.scheduling.snapshot import RESTART_SECONDS
 from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.state.transitions import JobState
 from uniorch.rpc.convert import to_message, work_fields
 from uniorch.rpc.tasks import in_background
 from uniorch.v1 import hal_pb2
 
+# Until a job has shown how long it takes to start.
+RESTART_SECONDS = 15.0
 STEER_SECONDS = 0.1
 LEARN_SECONDS = 60.0
 # A script has this long from SIGTERM to save and end.
@@ -33,22 +35,25 @@ SCRIPT_GRACE_SECONDS = 30.0
 T = TypeVar("T")
 
 
-class MisfitError(UniOrchError):
-    """The job cannot be planned on the devices that it was given."""
+class PlanningError(UniOrchError):
+    """A planning failure: the job does not fit the devices that it was given."""
 
 
 class StoppedError(Exception):
-    """It was told to stop before it had any worker."""
+    """The end of a run that was told to stop before it had any worker."""
 
 
 class Run(ABC):
-    """``stopping`` is why it was told to stop. An ``adopted`` run goes on with the workers of an earlier head."""
+    """A job on the devices that it was given, until it gives them up.
+
+    ``stopping`` is why it was told to stop. An ``adopted`` run goes on with the workers of an earlier head.
+    """
 
     def __init__(self, wiring: Wiring, entry: Entry, *, adopted: bool = False) -> None:
         self.entry, self.stopping, self.adopted = entry, "", adopted
         self.start_seconds = 0.0
         self._wiring = wiring
-        self._launches: dict[str, Launch] = {}
+        self._supervisors: dict[str, Supervisor] = {}
         self._stopped = asyncio.Event()
 
     @abstractmethod
@@ -60,14 +65,14 @@ class Run(ABC):
         first, self.stopping = not self.stopping, reason
         self.entry.note(reason=f"stopping: {reason}")
         self._stopped.set()
-        for launch in self._launches.values():
-            if force or self.entry.status.state != "running":
-                launch.abort()
+        for supervisor in self._supervisors.values():
+            if force or self.entry.state is not JobState.RUNNING:
+                supervisor.abort()
             elif first:
-                self._ask_to_stop(launch)
+                self._ask_to_stop(supervisor)
 
-    def _ask_to_stop(self, launch: Launch) -> None:
-        launch.direct(Directive(stop=True, restart=True))
+    def _ask_to_stop(self, supervisor: Supervisor) -> None:
+        supervisor.direct(Directive(stop=True, restart=True))
 
     def _nodes(self) -> list[Node]:
         devices = self.entry.status.devices
@@ -77,12 +82,12 @@ class Run(ABC):
     def _next_attempt(self, plan: Plan | None) -> None:
         """Stored before any worker starts, so that no later head starts the same attempt again."""
         attempt = self.entry.status.attempt + 1
-        self._wiring.jobs.update(self.entry, state="starting", attempt=attempt, plan=plan, workers=())
+        self._wiring.jobs.update(self.entry, state=JobState.STARTING, attempt=attempt, plan=plan, workers=())
 
-    async def _launch(
+    async def _run_workers(
         self, plan: Plan, note: Callable[[object], None], *, adopt: bool = False, part: str = "", **details: Any
     ) -> Outcome:
-        """``part`` tells apart the launches that one attempt has at a time."""
+        """``part`` tells apart the sets of workers that one attempt has at a time."""
         entry, status = self.entry, self.entry.status
         if self.stopping and not adopt:
             raise StoppedError
@@ -90,13 +95,13 @@ class Run(ABC):
         fields |= {"resume": entry.resume, "team": status.team, "unix_user": self._wiring.teams.unix_user(status.team)}
         request = to_message({**fields, **details}, hal_pb2.StartWorkersRequest)
         request.MergeFrom(hal_pb2.StartWorkersRequest(**work_fields(entry.work)))
-        launch = self._launches[part] = Launch(self._wiring, entry, request, plan.devices, note)
+        supervisor = self._supervisors[part] = Supervisor(self._wiring, entry, request, plan.devices, note)
         if self.stopping:
-            self._ask_to_stop(launch)
+            self._ask_to_stop(supervisor)
         try:
-            return await launch.run(adopt=adopt)
+            return await supervisor.run(adopt=adopt)
         finally:
-            del self._launches[part]
+            del self._supervisors[part]
 
     async def _unless_stopped(self, work: Coroutine[Any, Any, T]) -> T:
         tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(work), asyncio.ensure_future(self._stopped.wait())]
@@ -111,7 +116,7 @@ class Run(ABC):
 
     async def _cost(self, job: Job, nodes: Sequence[Node]) -> CostModel:
         try:
-            links = await patiently(self.entry, lambda: self._wiring.fleet.links(nodes))
+            links = await retry_while_unavailable(self.entry, lambda: self._wiring.fleet.links(nodes))
         except UniOrchError as error:
             raise UnavailableError(str(error)) from None
         return await self._wiring.modeller.cost(job, nodes, links)
@@ -121,7 +126,7 @@ class Run(ABC):
         try:
             return await asyncio.to_thread(plan_job, cost, compare=False), cost
         except InputError as error:
-            raise MisfitError(str(error)) from None
+            raise PlanningError(str(error)) from None
 
     def _add_worker(self, worker: Worker) -> None:
         workers = {each.device: each for each in (*self.entry.status.workers, worker)}
@@ -130,35 +135,40 @@ class Run(ABC):
     def _now_running(self, **changes: Any) -> None:
         self.start_seconds = self.start_seconds or (0 if self.adopted else time.time() - self.entry.record.launched_at)
         started_at = self.entry.status.started_at or time.time()
-        self._wiring.jobs.advance(self.entry, state="running", started_at=started_at, **changes)
+        self._wiring.jobs.advance(self.entry, state=JobState.RUNNING, started_at=started_at, **changes)
 
     def _saved(self, step: int) -> None:
         if step > self.entry.status.saved_step:
-            self._wiring.jobs.advance(self.entry, {"strikes": 0}, announce=False, saved_step=step)
+            self._wiring.jobs.advance(self.entry, {"consecutive_failures": 0}, announce=False, saved_step=step)
 
 
 class ScriptRun(Run):
+    """The run of a user's own command, once for each device."""
+
     async def run(self) -> Outcome:
         devices: list[Device] = [device for node in self._nodes() for device in node.devices]
         if not self.adopted:
             self._next_attempt(None)
-        outcome = await self._launch(Plan((), tuple(devices)), self._note, adopt=self.adopted)
+        outcome = await self._run_workers(Plan((), tuple(devices)), self._note, adopt=self.adopted)
         return Outcome() if self.stopping and outcome.failure else outcome
 
-    def _ask_to_stop(self, launch: Launch) -> None:
-        super()._ask_to_stop(launch)
-        asyncio.get_running_loop().call_later(SCRIPT_GRACE_SECONDS, launch.abort)
+    def _ask_to_stop(self, supervisor: Supervisor) -> None:
+        super()._ask_to_stop(supervisor)
+        asyncio.get_running_loop().call_later(SCRIPT_GRACE_SECONDS, supervisor.abort)
 
     def _note(self, event: object) -> None:
         if isinstance(event, Worker):
             self._add_worker(event)
             status = self.entry.status
-            if len(status.workers) == len(status.devices) and status.state != "running":
+            if len(status.workers) == len(status.devices) and self.entry.state is not JobState.RUNNING:
                 self._now_running()
 
 
 class TrainingRun(Run):
-    """Plans for its devices and keeps adjusting. Each move of layers ends one attempt, and the next resumes."""
+    """The run of a training job, which plans for its devices and keeps adjusting.
+
+    Each move of layers ends one attempt, and the next resumes.
+    """
 
     def __init__(self, wiring: Wiring, entry: Entry, *, adopted: bool = False) -> None:
         super().__init__(wiring, entry, adopted=adopted)
@@ -188,7 +198,7 @@ class TrainingRun(Run):
 
     async def _attempt(self, plan: Plan, *, adopt: bool = False) -> Outcome:
         async with in_background(self._steer(plan)):
-            outcome = await self._launch(plan, self._note, adopt=adopt)
+            outcome = await self._run_workers(plan, self._note, adopt=adopt)
         if self._balancer:
             self._wiring.modeller.factors.learn(self._balancer.learnt(time.time()))
         return outcome
@@ -202,15 +212,15 @@ class TrainingRun(Run):
         while self._next is None:
             await self._stepped.wait()
             self._stepped.clear()
-            if self.stopping or not self._launches:
+            if self.stopping or not self._supervisors:
                 return
             if directive := balancer.directive():
-                self._launches[""].direct(directive)
+                self._supervisors[""].direct(directive)
             # Saving and loading a checkpoint is taken to cost as much again as half a start.
             move_seconds = 1.5 * (self.start_seconds or RESTART_SECONDS)
             if move := balancer.better_cut(self._job.steps - self.entry.status.step, move_seconds, time.time()):
                 self._next = Balancer(*move)
-                self._ask_to_stop(self._launches[""])
+                self._ask_to_stop(self._supervisors[""])
             if time.monotonic() - learnt_at > LEARN_SECONDS:
                 self._wiring.modeller.factors.learn(balancer.learnt(time.time()))
                 learnt_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""One set of workers from start to end: starts or adopts them, follows them, and stops all when one fails."""
+"""The supervisor of one set of workers: starts or adopts them, follows them, and stops all when one fails."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from uniorch.hhem.fabric.service import Fabric
 from uniorch.hhem.state.fleet import Fleet
 from uniorch.hhem.state.jobs import Entry, Jobs
 from uniorch.hhem.state.teams import Teams
+from uniorch.hhem.state.transitions import JobState
 from uniorch.rpc.channels import CALL_SECONDS, SLOW_CALL_SECONDS, Peers
 from uniorch.rpc.convert import event_from_message, to_message
 from uniorch.rpc.tasks import in_background
@@ -54,7 +55,7 @@ class Wiring:
 
 @dataclass(frozen=True)
 class Outcome:
-    """``complete`` means that every process ended by itself, and well."""
+    """How a set of workers ended. ``complete`` means that every process ended by itself, and well."""
 
     failure: Failure | None = None
     complete: bool = False
@@ -67,8 +68,8 @@ def failure_of(error: Exception) -> Failure:
     return Failure(str(error), bad_input=isinstance(error, InputError) and not transient, transient=transient)
 
 
-async def patiently(entry: Entry, call: Callable[[], Awaitable[T]]) -> T:
-    """Waits for a service that is being restarted, which is no fault of the job."""
+async def retry_while_unavailable(entry: Entry, call: Callable[[], Awaitable[T]]) -> T:
+    """Retries a call while its service is being restarted, which is no fault of the job."""
     waited = False
     while True:
         try:
@@ -83,9 +84,10 @@ async def patiently(entry: Entry, call: Callable[[], Awaitable[T]]) -> T:
             return result
 
 
-class Launch:
-    """``request`` lacks only what the network and the agents decide. ``note`` is told what the workers report.
+class Supervisor:
+    """The head's watch over one set of workers, from their start to their end.
 
+    ``request`` lacks only what the network and the agents decide. ``note`` is told what the workers report.
     Cancelling :meth:`run` leaves the workers running, for the next head to adopt.
     """
 
@@ -139,7 +141,8 @@ class Launch:
         ordinary = {n: fleet.member(n).node.data_address if len(self._nodes) > 1 else LOOPBACK for n in self._nodes}
         self._addresses = dict(await self._wiring.fabric.prepare(request.team, self._nodes) or ordinary)
         if self._training:
-            request.communicator.CopyFrom(await patiently(self._entry, lambda: self._communicator(running=False)))
+            communicator = await retry_while_unavailable(self._entry, lambda: self._communicator(running=False))
+            request.communicator.CopyFrom(communicator)
         elif request.script.upload:
             await self._send_upload()
         first, *others = self._nodes
@@ -241,7 +244,7 @@ class Launch:
         while True:
             with suppress(UnavailableError, NotFoundError):
                 if forgotten:
-                    await self._communicator(running=self._entry.status.state == "running")
+                    await self._communicator(running=self._entry.state is JobState.RUNNING)
                 async for health in self._wiring.peers.tccl().WatchHealth(tccl_pb2.CommunicatorRef(**self._reference)):
                     if silent := await self._confirmed(health):
                         names = ", ".join(f"rank {rank} ({self._devices[rank].id})" for rank in silent[:8])

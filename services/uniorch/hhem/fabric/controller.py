@@ -1,4 +1,4 @@
-"""Keeps the fabric's description, and the nodes in line with it."""
+"""The fabric's controller, which keeps its description and the nodes in line with it."""
 
 from __future__ import annotations
 

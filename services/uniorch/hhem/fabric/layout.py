@@ -1,4 +1,4 @@
-"""From a fabric file to each team's numbers and each node's plan. Pure functions."""
+"""The fabric's layout: each team's numbers and each node's plan, as pure functions of a fabric file."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from uniorch.core.fabric.file import FabricFile
 
 @dataclass(frozen=True)
 class Layout:
-    """A team has a VNI and a subnet, the latter as its first address. A leaf has one host number in all subnets.
+    """The fabric's description, with the numbers allocated for it.
 
+    A team has a VNI and a subnet, the latter as its first address. A leaf has one host number in all subnets.
     Teams and leaves that have left keep theirs. ``leaving`` are the nodes that have yet to remove their part.
     """
 
@@ -101,7 +102,7 @@ class Layout:
 
 
 def allocate(held: Mapping[str, int], wanted: Sequence[str], numbers: range) -> dict[str, int]:
-    """Nobody's number changes while it is in range. That of someone who has left is reused only as a last resort."""
+    """A number for each name. None changes while it is in range, and a former name's is reused as a last resort."""
     kept = {name: number for name, number in held.items() if number in numbers}
     taken, present = set(kept.values()), set(wanted)
     unused = (number for number in numbers if number not in taken)

@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 
 
 def load(path: Path) -> Layout:
-    """A damaged file is an error, since without it the teams' jobs would run on the ordinary network."""
+    """The stored layout. A damaged file is an error, since the teams' jobs would then run on the ordinary network."""
     if not path.exists():
         return Layout()
     document = read_json(path)

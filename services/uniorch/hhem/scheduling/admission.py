@@ -1,4 +1,4 @@
-"""Refuses a job that could never run, or never within its time budget, and says what would."""
+"""Admission control: refuses a job that could never run, or never within its time budget, and says what would."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ from uniorch.core.resources import Script
 from uniorch.hhem.cost.builder import Modeller, narrowed
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.planning.planner import plan_job
-from uniorch.hhem.scheduling.device_kinds import Kinds
-from uniorch.hhem.scheduling.throughputs import Needs, script_needs, signature_of, training_needs
+from uniorch.hhem.scheduling.device_kinds import DeviceKinds
+from uniorch.hhem.scheduling.throughputs import Needs, script_needs, training_needs
 from uniorch.hhem.state.fleet import Fleet
+from uniorch.hhem.state.jobs import signature_of
 
 # A verdict is reused this long for like jobs. After that the model's files or the learnt factors may have changed.
 FRESH_SECONDS = 30.0
@@ -33,32 +34,32 @@ Key = tuple[str, tuple[tuple[str, int], ...]]
 
 @dataclass(frozen=True)
 class Verdict:
-    """``step_seconds`` is on the best devices that the job may have."""
+    """A job's needs, and the time of its step on the best devices that it may have."""
 
     needs: Needs
     step_seconds: float = 0.0
 
 
 class Admission:
-    """Nodes that are down or drained count too: a job may wait for them."""
+    """The check of a job against the whole fleet. Nodes that are down or drained count: a job may wait for them."""
 
     def __init__(self, fleet: Fleet, modeller: Modeller, leaves: Callable[[], frozenset[str]] = frozenset) -> None:
         self._fleet, self._modeller, self._leaves = fleet, modeller, leaves
         self._version: object = None
-        self._kinds = Kinds([], modeller.catalogue())
+        self._kinds = DeviceKinds([], modeller.catalogue())
         self._verdicts: dict[Key, tuple[float, Verdict]] = {}
         self._needs: dict[str, Needs] = {}
         self._planning = asyncio.Lock()
 
     @property
-    def kinds(self) -> Kinds:
+    def kinds(self) -> DeviceKinds:
         if self._version != (version := (self._fleet.version, self._leaves())):
             nodes = [member.node for member in self._fleet.members.values() if not member.trouble]
-            self._version, self._kinds = version, Kinds(nodes, self._modeller.catalogue(), version[1])
+            self._version, self._kinds = version, DeviceKinds(nodes, self._modeller.catalogue(), version[1])
             self._verdicts, self._needs = {}, {}
         return self._kinds
 
-    async def usable_kinds(self) -> Kinds:
+    async def usable_kinds(self) -> DeviceKinds:
         await self._fleet.profile()
         troubles = [member.trouble for member in self._fleet.members.values() if member.trouble]
         if not self.kinds.devices or len(troubles) == len(self._fleet.members):
@@ -149,12 +150,12 @@ class Admission:
             return verdict
 
 
-def covers(needs: Needs, kinds: Kinds, devices: Collection[str]) -> float:
+def covers(needs: Needs, kinds: DeviceKinds, devices: Collection[str]) -> float:
     """The part of what the job needs that these devices have, by the estimates."""
     return sum(1 / needs.least.get(kinds.pools[device].kind, 1.0) for device in devices)
 
 
-def _corrected(needs: Needs, plan: Plan, kinds: Kinds, *, trim: bool) -> Needs:
+def _corrected(needs: Needs, plan: Plan, kinds: DeviceKinds, *, trim: bool) -> Needs:
     """The planner knows better than the estimates: its devices suffice, and more would be of no use."""
     used = plan.ranks
     covered = min(1.0, covers(needs, kinds, used))
@@ -166,7 +167,7 @@ def _corrected(needs: Needs, plan: Plan, kinds: Kinds, *, trim: bool) -> Needs:
 
 
 def _choices(
-    needs: Needs, kinds: Kinds, limits: Mapping[str, int], among: Collection[str]
+    needs: Needs, kinds: DeviceKinds, limits: Mapping[str, int], among: Collection[str]
 ) -> Iterator[tuple[str, ...]]:
     """The sets of devices worth planning for: the fastest that the job may have, the roomiest, and the closest."""
 

@@ -81,7 +81,7 @@ def _stands(memory: _Memory, snapshot: Snapshot) -> bool:
 
 
 def _with_promises(snapshot: Snapshot, promised: Mapping[str, Allocation]) -> Snapshot:
-    """A job that is on its way to the devices last decided counts as holding them, so that decisions agree."""
+    """The snapshot in which a job on its way to the devices last decided holds them, so that decisions agree."""
     if not any(job.id in promised and not job.held for job in snapshot.jobs):
         return snapshot
     free = Counter(snapshot.capacity)

@@ -11,20 +11,20 @@ from uniorch.core.errors import UniOrchError
 from uniorch.core.job import Job
 from uniorch.core.scheduling import Demand
 from uniorch.core.worker_protocol import Failure
-from uniorch.hhem.execution.run import MisfitError, Run
+from uniorch.hhem.execution.run import PlanningError, Run
 from uniorch.hhem.execution.supervisor import Outcome, Wiring
 from uniorch.hhem.scheduling.admission import Admission, covers
-from uniorch.hhem.scheduling.device_kinds import Kinds
-from uniorch.hhem.scheduling.snapshot import MISFIT_GROWTH, demand_of
+from uniorch.hhem.scheduling.device_kinds import DeviceKinds
+from uniorch.hhem.scheduling.snapshot import GROWTH_PER_FAILURE, demand_of
 from uniorch.hhem.scheduling.throughputs import Needs
 from uniorch.hhem.state.jobs import Entry
 
-MAX_MISFITS = 3
-MISFIT_PAUSE_SECONDS = 5.0
+MAX_PLANNING_FAILURES = 3
+REPLAN_PAUSE_SECONDS = 5.0
 
 
 def usable_devices(
-    ready: Collection[str], needs: Mapping[Entry, Needs], runs: Mapping[str, Run], kinds: Kinds
+    ready: Collection[str], needs: Mapping[Entry, Needs], runs: Mapping[str, Run], kinds: DeviceKinds
 ) -> set[str]:
     """Those of the ready nodes, less those of jobs that the policy cannot be shown, and so must not disturb."""
     usable = {device.id for device in kinds.devices.values() if device.node in ready}
@@ -36,7 +36,10 @@ def usable_devices(
 
 
 class Demands:
-    """A job that is left out is told why. ``changes_at`` is when time alone may bring one of them back."""
+    """The demands that the policy is shown.
+
+    A job that is left out is told why. ``changes_at`` is when time alone may bring one of them back.
+    """
 
     def __init__(self, wiring: Wiring, admission: Admission) -> None:
         self._wiring, self._jobs, self._admission = wiring, wiring.jobs, admission
@@ -65,7 +68,9 @@ class Demands:
                 self._jobs.explain(entry, "its team runs only on the fabric's leaves, and none has a device for it")
         return found
 
-    def of(self, needs: Mapping[Entry, Needs], runs: Mapping[str, Run], kinds: Kinds, usable: set[str]) -> list[Demand]:
+    def of(
+        self, needs: Mapping[Entry, Needs], runs: Mapping[str, Run], kinds: DeviceKinds, usable: set[str]
+    ) -> list[Demand]:
         demands = []
         for entry, own in needs.items():
             run = runs.get(entry.status.id)
@@ -82,7 +87,7 @@ class Demands:
                 demands.append(demand_of(entry, own, kinds, held, run.start_seconds if run else 0.0))
         return demands
 
-    async def after_misfit(self, entry: Entry, error: MisfitError) -> Outcome:
+    async def after_planning_failure(self, entry: Entry, error: PlanningError) -> Outcome:
         """The allocation is rolled back. The job asks for more, and at last for devices that are known to do."""
         if entry.fallback or not isinstance(entry.work, Job):
             return Outcome(Failure(str(error), bad_input=True))
@@ -96,12 +101,13 @@ class Demands:
                 self._wiring.teams.limits(entry.status.team),
             )
             best = tuple((await self._admission.best_plan(entry.work, needs, limits, among)).ranks)
-            room_to_grow = covers(needs, self._admission.kinds, best) >= MISFIT_GROWTH ** (entry.misfits + 1)
+            growth = GROWTH_PER_FAILURE ** (entry.planning_failures + 1)
+            room_to_grow = covers(needs, self._admission.kinds, best) >= growth
         except UniOrchError:
-            entry.misfits, entry.retry_at = 0, time.time() + MISFIT_PAUSE_SECONDS
+            entry.planning_failures, entry.retry_at = 0, time.time() + REPLAN_PAUSE_SECONDS
             return Outcome()
-        if room_to_grow and entry.misfits < MAX_MISFITS and needs.min_devices < needs.max_devices:
-            entry.misfits += 1
+        if room_to_grow and entry.planning_failures < MAX_PLANNING_FAILURES and needs.min_devices < needs.max_devices:
+            entry.planning_failures += 1
         else:
-            entry.misfits, entry.fallback = 0, best
+            entry.planning_failures, entry.fallback = 0, best
         return Outcome()

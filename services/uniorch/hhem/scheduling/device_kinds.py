@@ -1,4 +1,4 @@
-"""Sorts the fleet's devices into the kinds that a policy may treat as equal."""
+"""Device kinds: the groups of the fleet's devices that a policy may treat as equal."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from uniorch.hhem.cost.catalogue import Catalogue
 SPEED_TOLERANCE = 1.3
 
 
-class Kinds:
-    """Of all known devices that work and have a speed. Each kind's devices are in the order of their nodes.
+class DeviceKinds:
+    """The kinds of all known devices that work and have a speed. Each kind's devices are in the order of their nodes.
 
     If there is a fabric, devices that are not on its ``leaves`` are of kinds of their own, which are ``outside``.
     """

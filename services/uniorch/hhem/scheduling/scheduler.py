@@ -1,4 +1,4 @@
-"""Asks the policy who should run, and makes it so."""
+"""The scheduler: asks the policy who should run, and makes it so."""
 
 from __future__ import annotations
 
@@ -14,18 +14,19 @@ from uniorch.core.errors import LimitError, UniOrchError
 from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.job import Job
 from uniorch.core.scheduling import Decision, Demand, Policy, Snapshot
-from uniorch.hhem.decide import decide
-from uniorch.hhem.execution.lifecycle import OUT_OF_TIME, ending
-from uniorch.hhem.execution.local_sgd import ForkedRun
-from uniorch.hhem.execution.run import MisfitError, Run, ScriptRun, StoppedError, TrainingRun
+from uniorch.hhem.execution.lifecycle import OUT_OF_TIME, transition_after
+from uniorch.hhem.execution.local_sgd import LocalSgdRun
+from uniorch.hhem.execution.run import PlanningError, Run, ScriptRun, StoppedError, TrainingRun
 from uniorch.hhem.execution.supervisor import Outcome, Wiring, failure_of
 from uniorch.hhem.scheduling.admission import Admission
+from uniorch.hhem.scheduling.decision import decide
 from uniorch.hhem.scheduling.demands import Demands, usable_devices
-from uniorch.hhem.scheduling.device_kinds import Kinds
+from uniorch.hhem.scheduling.device_kinds import DeviceKinds
 from uniorch.hhem.scheduling.snapshot import FreeDevices, kept_without_restart
 from uniorch.hhem.scheduling.throughputs import Needs
 from uniorch.hhem.state.jobs import Entry
 from uniorch.hhem.state.store import StoreError
+from uniorch.hhem.state.transitions import JobState
 
 TICK_SECONDS = 1.0
 # After a start of the head, the nodes that it knows get this long to come back before their work is given to others.
@@ -39,7 +40,10 @@ log = logging.getLogger(__name__)
 
 
 class Scheduler:
-    """A job that is being stopped shows to the policy as waiting. Its successor starts once the devices are free."""
+    """The loop that starts and stops runs as the policy decides.
+
+    A job that is being stopped shows to the policy as waiting. Its successor starts once the devices are free.
+    """
 
     def __init__(self, wiring: Wiring, admission: Admission, policy: Policy) -> None:
         self.policy = policy
@@ -66,8 +70,8 @@ class Scheduler:
         for entry in list(self._jobs.entries.values()):
             training = isinstance(entry.work, Job)
             if entry.status.devices and (entry.record.forked or (training and entry.status.plan is None)):
-                record, status = ending(entry, Outcome(), "")
-                self._jobs.update(entry, record, **status)
+                state, record, status = transition_after(entry, Outcome(), "")
+                self._jobs.update(entry, record, state=state, **status)
             elif entry.status.devices:
                 run = (TrainingRun if training else ScriptRun)(self._wiring, entry, adopted=True)
                 if entry.record.cancelled:
@@ -79,8 +83,8 @@ class Scheduler:
             self._jobs.update(entry, {"cancelled": True}, announce=False)
             run.stop("it was cancelled", force=force)
         else:
-            self._jobs.update(entry, {"cancelled": True}, state="cancelled", reason="", ended_at=time.time())
-            self._keep(asyncio.to_thread(_mark_output, entry, "cancelled", ""))
+            self._jobs.update(entry, {"cancelled": True}, state=JobState.CANCELLED, reason="", ended_at=time.time())
+            self._keep(asyncio.to_thread(_mark_output, entry, JobState.CANCELLED, ""))
         self.wake()
 
     async def run(self) -> None:
@@ -120,7 +124,7 @@ class Scheduler:
             log.error("no job can be scheduled: %s", error, exc_info=not isinstance(error, UniOrchError))
             self._memory, self._review_at = None, time.time() + 10
             for entry in self._jobs.entries.values():
-                if entry.status.state == "queued":
+                if entry.state is JobState.QUEUED:
                     entry.note(reason=f"the scheduler is in trouble: {error}")
 
     async def _pass(self, ready: Collection[str]) -> None:
@@ -148,7 +152,12 @@ class Scheduler:
         self._apply(decision, current, needs, kinds, usable)
 
     def _apply(
-        self, decision: Decision, demands: list[Demand], needs: Mapping[Entry, Needs], kinds: Kinds, usable: set[str]
+        self,
+        decision: Decision,
+        demands: list[Demand],
+        needs: Mapping[Entry, Needs],
+        kinds: DeviceKinds,
+        usable: set[str],
     ) -> None:
         for demand in demands:
             run, target = self.runs.get(demand.id), decision.allocations.get(demand.id)
@@ -180,7 +189,7 @@ class Scheduler:
                     self._jobs.explain(entry, str(error))
                     continue
                 if forked:
-                    self._begin(ForkedRun(self._wiring, entry, decision.review_seconds or FORK_ROUND_SECONDS))
+                    self._begin(LocalSgdRun(self._wiring, entry, decision.review_seconds or FORK_ROUND_SECONDS))
                 else:
                     self._begin((TrainingRun if isinstance(entry.work, Job) else ScriptRun)(self._wiring, entry))
             else:
@@ -208,19 +217,19 @@ class Scheduler:
             outcome = await run.run()
         except StoppedError:
             outcome = Outcome()
-        except MisfitError as error:
-            outcome = await self._demands.after_misfit(entry, error)
+        except PlanningError as error:
+            outcome = await self._demands.after_planning_failure(entry, error)
         except Exception as error:
             outcome = Outcome(failure_of(error))
-        if run.adopted and outcome.failure and outcome.failure.transient and entry.status.state == "starting":
+        if run.adopted and outcome.failure and outcome.failure.transient and entry.state is JobState.STARTING:
             outcome = Outcome()  # The earlier head died while it started the job.
         while True:
             cancelled = entry.record.cancelled
-            record, status = ending(entry, outcome, run.stopping)
-            await asyncio.to_thread(_mark_output, entry, status["state"], status.get("error", ""))
+            state, record, status = transition_after(entry, outcome, run.stopping)
+            await asyncio.to_thread(_mark_output, entry, state, status.get("error", ""))
             try:
                 if cancelled == entry.record.cancelled:
-                    self._jobs.update(entry, record, **status)
+                    self._jobs.update(entry, record, state=state, **status)
                     break
             except StoreError as error:
                 log.error("%s", error)
@@ -230,6 +239,8 @@ class Scheduler:
         self.wake()
 
 
-def _mark_output(entry: Entry, state: str, error: str) -> None:
+def _mark_output(entry: Entry, state: JobState, error: str) -> None:
     if isinstance(entry.work, Job):
-        OutputFolder(Path(entry.status.output)).mark(entry.status.id, state, **({"error": error} if error else {}))
+        OutputFolder(Path(entry.status.output)).mark(
+            entry.status.id, state.value, **({"error": error} if error else {})
+        )

@@ -1,4 +1,4 @@
-"""Between the live fleet and a policy: jobs become demands, and allocations become devices."""
+"""The translation between the live fleet and a policy: jobs become demands, and allocations become devices."""
 
 from __future__ import annotations
 
@@ -8,14 +8,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from uniorch.core.cluster import Device
 from uniorch.core.job import Job
 from uniorch.core.scheduling import Allocation, Demand, Pool
-from uniorch.hhem.scheduling.device_kinds import Kinds
+from uniorch.hhem.execution.run import RESTART_SECONDS
+from uniorch.hhem.scheduling.device_kinds import DeviceKinds
 from uniorch.hhem.scheduling.throughputs import Needs
 from uniorch.hhem.state.jobs import Entry
 
-# Until a job has shown how long it takes to start.
-RESTART_SECONDS = 15.0
 # Each time that its devices turn out too small, a job is taken to need this much more.
-MISFIT_GROWTH = 1.3
+GROWTH_PER_FAILURE = 1.3
 
 
 def is_preemptible(entry: Entry) -> bool:
@@ -23,11 +22,12 @@ def is_preemptible(entry: Entry) -> bool:
     return isinstance(entry.work, Job) if asked is None else asked
 
 
-def demand_of(entry: Entry, needs: Needs, kinds: Kinds, held: Sequence[str], start_seconds: float) -> Demand:
+def demand_of(entry: Entry, needs: Needs, kinds: DeviceKinds, held: Sequence[str], start_seconds: float) -> Demand:
     status, asked, pinned = entry.status, entry.work.scheduling, needs.pinned or entry.fallback
     fewest, most = (len(pinned),) * 2 if pinned else (needs.min_devices, needs.max_devices)
     left, fastest = max(1, status.steps - status.step), max(needs.rates.values())
-    least = {} if pinned else {k: needs.least.get(k, 1.0) * MISFIT_GROWTH**entry.misfits for k in needs.rates}
+    growth = GROWTH_PER_FAILURE**entry.planning_failures
+    least = {} if pinned else {kind: needs.least.get(kind, 1.0) * growth for kind in needs.rates}
     if asked.budget_seconds and needs.timed and fewest < most:
         least = _within_budget(least, needs, kinds, status.steps / asked.budget_seconds)
     return Demand(
@@ -54,7 +54,7 @@ def demand_of(entry: Entry, needs: Needs, kinds: Kinds, held: Sequence[str], sta
     )
 
 
-def _within_budget(least: Mapping[str, float], needs: Needs, kinds: Kinds, rate: float) -> dict[str, float]:
+def _within_budget(least: Mapping[str, float], needs: Needs, kinds: DeviceKinds, rate: float) -> dict[str, float]:
     """An elastic job does not shrink below the speed at which it was admitted, as far as the fleet has that speed."""
     rates = sorted((each for kind, each in needs.rates.items() for _ in kinds.members[kind]), reverse=True)
     rate = min(rate, 0.99 * sum(rates[: needs.max_devices]))
@@ -62,8 +62,9 @@ def _within_budget(least: Mapping[str, float], needs: Needs, kinds: Kinds, rate:
 
 
 class FreeDevices:
-    def __init__(self, devices: Iterable[Device], kinds: Kinds, spoken_for: Collection[str]) -> None:
-        """Those ``spoken_for`` by some layout are handed to others last."""
+    """The devices that no job holds. Those ``spoken_for`` by some layout are handed to others last."""
+
+    def __init__(self, devices: Iterable[Device], kinds: DeviceKinds, spoken_for: Collection[str]) -> None:
         self._pools = kinds.pools
         self._places = {device: place for place, device in enumerate(kinds.devices)}
         self._free: dict[Pool, list[Device]] = defaultdict(list)
@@ -84,7 +85,7 @@ class FreeDevices:
         return sorted(chosen, key=lambda device: self._places[device.id])
 
 
-def kept_without_restart(entry: Entry, target: Allocation, kinds: Kinds) -> tuple[str, ...] | None:
+def kept_without_restart(entry: Entry, target: Allocation, kinds: DeviceKinds) -> tuple[str, ...] | None:
     """The devices to keep, if ``target`` differs only in those that the job's plan has no use for."""
     held, plan = entry.status.devices, entry.status.plan
     used = plan.ranks.keys() if plan else set(held)

@@ -1,8 +1,7 @@
-"""What a job can run on and how fast, by the cost model, in the terms that a policy understands."""
+"""A job's throughput on each kind of device and the devices it needs, by the cost model, in a policy's terms."""
 
 from __future__ import annotations
 
-import hashlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,19 +13,17 @@ from uniorch.core.plan import Replica, Stage
 from uniorch.core.resources import Script
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.planning.layout import choose_precision, replicas_of
-from uniorch.hhem.scheduling.device_kinds import Kinds, flops_of
+from uniorch.hhem.scheduling.device_kinds import DeviceKinds, flops_of
 
 # A model that is spread over several devices needs this much more than on one, since its cuts are never even.
 SPREAD_MARGIN = 1.15
 # A script's "step" is this many operations at its devices' measured speed. Only the ratios matter.
 SCRIPT_STEP_FLOPS = 1e12
 
-_WITHOUT_EFFECT = {"name", "source", "data", "eval_data", "seed", "steps", "shuffle", "factory_args", "eval_every"}
-
 
 @dataclass(frozen=True)
 class Needs:
-    """``rates`` are one device's steps a second, by kind. The other fields are those of a ``Demand``."""
+    """What a job needs of the fleet, in the fields of a ``Demand``. ``rates`` are one device's steps a second."""
 
     rates: Mapping[str, float]
     min_devices: int
@@ -39,17 +36,8 @@ class Needs:
     timed: bool = False
 
 
-def signature_of(work: Job | Script) -> str:
-    """Equal for jobs that have the same needs, such as those of a sweep over learning rates."""
-    scheduling = work.scheduling.model_dump_json(include={"devices", "min_devices", "chips", "mixed"})
-    if isinstance(work, Script):
-        return scheduling
-    job = work.model_dump_json(exclude=_WITHOUT_EFFECT | {"scheduling", "optimizer"})
-    return hashlib.sha256(f"{job}{scheduling}{work.optimizer.name}{bool(work.optimizer.momentum)}".encode()).hexdigest()
-
-
-def script_needs(script: Script, kinds: Kinds) -> Needs:
-    """Where the fleet has accelerators, a script gets a CPU only if it asks for one."""
+def script_needs(script: Script, kinds: DeviceKinds) -> Needs:
+    """A script's needs. Where the fleet has accelerators, it gets a CPU only if it asks for one."""
     allowed, asked = _allowed(script, kinds), script.scheduling
     if not asked.chips:
         allowed = {kind: device for kind, device in allowed.items() if device.chip != "cpu"} or allowed
@@ -59,8 +47,8 @@ def script_needs(script: Script, kinds: Kinds) -> Needs:
     return _settled(script, Needs(rates, least, most, bool(asked.mixed), balanced=False), kinds)
 
 
-def training_needs(cost: CostModel, kinds: Kinds) -> Needs:
-    job, shape, asked = cost.job, cost.shape, cost.job.scheduling
+def training_needs(cost: CostModel, kinds: DeviceKinds) -> Needs:
+    job, model_shape, asked = cost.job, cost.shape, cost.job.scheduling
     allowed, rates, least = _allowed(job, kinds), {}, {}
     pinned = _pinned(cost) if isinstance(job.layout, tuple) else ()
     for kind, device in allowed.items():
@@ -75,16 +63,18 @@ def training_needs(cost: CostModel, kinds: Kinds) -> Needs:
                 least[kind] = share * SPREAD_MARGIN
     if not rates:
         raise job.error("precision", f"{job.precision} is native on none of the devices; use auto")
-    needs = Needs(rates, 1, 1, asked.mixed is not False, least=least, timed=shape is not None)
+    needs = Needs(rates, 1, 1, asked.mixed is not False, least=least, timed=model_shape is not None)
     if pinned:
         if stranger := next((each for each in pinned if kinds.pools[each].kind not in rates), None):
             raise job.error("scheduling.chips", f"leaves out {stranger}, which the layout names; remove it")
         return replace(needs, min_devices=len(pinned), max_devices=len(pinned), mixed=True, pinned=pinned)
     if isinstance(job.layout, EvenLayout):
         if (count := most_devices(job)) > len(cost.devices):
-            replicas_of(job, shape, cost.devices)  # Refuses it in the layout's own terms.
+            replicas_of(job, model_shape, cost.devices)  # Refuses it in the layout's own terms.
         return _settled(job, replace(needs, min_devices=count, max_devices=count, balanced=False), kinds)
-    useful = job.global_batch_size * (cost.layers * max(shape.tensor_degrees) if shape and shape.family else 1)
+    useful = job.global_batch_size * (
+        cost.layers * max(model_shape.tensor_degrees) if model_shape and model_shape.family else 1
+    )
     fewest = asked.min_devices or asked.devices or 1
     return _settled(job, replace(needs, min_devices=fewest, max_devices=asked.devices or max(fewest, useful)), kinds)
 
@@ -93,7 +83,7 @@ def _pinned(cost: CostModel) -> tuple[str, ...]:
     return tuple(device for replica in replicas_of(cost.job, cost.shape, cost.devices) for device in replica.devices)
 
 
-def _allowed(work: Job | Script, kinds: Kinds) -> dict[str, Device]:
+def _allowed(work: Job | Script, kinds: DeviceKinds) -> dict[str, Device]:
     """A device of each kind that the job may use. 'a100' also stands for 'a100-40gb' and 'a100-80gb'."""
     known, wanted = set(kinds.chips.values()), set[str]()
     for name in work.scheduling.chips:
@@ -103,7 +93,7 @@ def _allowed(work: Job | Script, kinds: Kinds) -> dict[str, Device]:
     return {kind: members[0] for kind, members in kinds.members.items() if members[0].chip in (wanted or known)}
 
 
-def _settled(work: Job | Script, needs: Needs, kinds: Kinds) -> Needs:
+def _settled(work: Job | Script, needs: Needs, kinds: DeviceKinds) -> Needs:
     """Checks the count. A job of one chip type may still span that type's kinds."""
     by_chip = Counter[str]()
     for kind in needs.rates:

@@ -1,4 +1,4 @@
-"""Says why a job waits, in the words that ``uniorch why`` shows."""
+"""The reasons why jobs wait, in the words that ``uniorch why`` shows."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Advances time from one decision to the next."""
+"""The discrete-event simulator, which advances time from one decision to the next."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from uniorch.core.errors import LimitError
 from uniorch.core.scheduling import ROUND_SECONDS, Allocation, Demand, Policy, Snapshot
 from uniorch.core.shapes import steps_per_second
-from uniorch.hhem.decide import decide
+from uniorch.hhem.scheduling.decision import decide
 from uniorch.hhem.simulation.scenario import Scenario
 
 MAX_DECISIONS = 300_000
@@ -24,7 +24,7 @@ class Span(NamedTuple):
 
 
 @dataclass
-class Run:
+class JobHistory:
     """What became of one job. ``job`` is as it arrived."""
 
     job: Demand
@@ -36,12 +36,12 @@ class Run:
 
 @dataclass(frozen=True)
 class History:
-    runs: list[Run]
+    runs: list[JobHistory]
     in_rounds: bool
 
 
 class _Active:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: JobHistory) -> None:
         self.run = run
         self.steps_left = run.job.remaining_steps or 0.0
         self.held: Allocation = {}
@@ -90,10 +90,10 @@ class _Active:
 
 
 def simulate(policy: Policy, scenario: Scenario) -> History:
-    """Every start, the first too, holds its devices for the job's restart time before it does any step."""
+    """The scenario's history under a policy. Every start, the first too, holds its devices for the restart time."""
     assumed = scenario.assumptions
     in_rounds = policy.in_rounds if assumed.rounds is None else assumed.rounds
-    runs = [Run(job) for job in scenario.jobs]
+    runs = [JobHistory(job) for job in scenario.jobs]
     coming = deque(runs)
     active: list[_Active] = []
     now, memory = 0.0, None

@@ -1,4 +1,4 @@
-"""Sums up a simulation."""
+"""The metrics that sum up a simulation."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from uniorch.hhem.simulation.scenario import Scenario
 
 @dataclass(frozen=True)
 class Metrics:
-    """Times are of the finished jobs. A slowdown is a completion time over that alone on the devices asked for."""
+    """One policy's results.
+
+    Times are of the finished jobs. A slowdown is a completion time over that alone on the devices asked for.
+    """
 
     mean_jct_seconds: float
     median_jct_seconds: float

@@ -1,4 +1,4 @@
-"""Turns a trace, its speeds and the user's assumptions into a fleet and its jobs."""
+"""A scenario: the fleet and the jobs that follow from a trace, its speeds and the user's assumptions."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ MAX_DEVICES = 16_384
 
 @dataclass(frozen=True)
 class Assumptions:
-    """The defaults are Gavel's: rigid jobs of one chip type, and free restarts."""
+    """What a trace leaves open. The defaults are Gavel's: rigid jobs of one chip type, and free restarts."""
 
     restart_seconds: float = 0.0
     mixed: bool = False
@@ -30,7 +30,7 @@ class Assumptions:
 
 @dataclass(frozen=True)
 class Scenario:
-    """``jobs`` are in order of arrival, each with its true size."""
+    """A fleet and its jobs. ``jobs`` are in order of arrival, each with its true size."""
 
     capacity: Allocation
     jobs: tuple[Demand, ...]
@@ -78,7 +78,7 @@ def build_scenario(
 
 
 def _mean_relative_speed(throughputs: Throughputs, chip: str) -> float:
-    """Gavel fills the fastest chip type first, so the fleet is listed in that order."""
+    """A chip type's speed, by which the fleet is ordered, since Gavel fills the fastest type first."""
     return sum(
         speed / max(table.get(count, 0) for table in speeds.values())
         for speeds in throughputs.values()

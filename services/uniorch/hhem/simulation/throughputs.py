@@ -1,4 +1,4 @@
-"""Reads how fast each type of job runs: Gavel's JSON, or CSV with a header."""
+"""The file of how fast each type of job runs: Gavel's JSON, or CSV with a header."""
 
 from __future__ import annotations
 

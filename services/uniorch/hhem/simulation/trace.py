@@ -1,4 +1,4 @@
-"""Reads traces: Gavel's two tab-separated forms, and CSV with a header."""
+"""Trace files: Gavel's two tab-separated forms, and CSV with a header."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class TraceJob:
 
 
 def type_key(name: str) -> str:
-    """Names of jobs and chips match whatever their letter case and spacing."""
+    """A job's or chip's name without regard to letter case and spacing."""
     return " ".join(name.split()).lower()
 
 
@@ -135,7 +135,7 @@ def csv_rows(
 
 
 def _decimal_point(place: str, name: str, cell: str, delimiter: str) -> str:
-    """Spreadsheets that separate by semicolons write a decimal comma, and a point between thousands."""
+    """The cell with a decimal point. With semicolons come a decimal comma, and a point between thousands."""
     if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell) and (delimiter == ";" or "," in cell):
         raise InputError(f"{place}: {name}: '{cell}' could be thousands or a fraction; drop the mark, or add a final 0")
     return cell.replace(",", ".") if re.fullmatch(r"\d+,\d+", cell) else cell

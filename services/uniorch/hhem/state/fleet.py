@@ -26,7 +26,10 @@ PROFILE_AGAIN_SECONDS = 60.0
 
 @dataclass
 class Member:
-    """``drained`` is the reason, and None if it is not. ``trouble`` says why its devices could not be measured."""
+    """A node that has joined.
+
+    ``drained`` is the reason, and None if it is not. ``trouble`` says why its devices could not be measured.
+    """
 
     node: Node
     drained: str | None = None
@@ -47,7 +50,10 @@ class Member:
 
 
 class Fleet:
-    """``version`` rises whenever the known devices change. ``on_change`` is also called when a node comes or goes."""
+    """The table of nodes, and of the links measured between them.
+
+    ``version`` rises whenever the known devices change. ``on_change`` is also called when a node comes or goes.
+    """
 
     def __init__(self, peers: Peers, store: JobStore) -> None:
         self._peers, self._store = peers, store

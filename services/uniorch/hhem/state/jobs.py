@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,8 +14,8 @@ from uniorch.core.cluster import Device
 from uniorch.core.job import Job
 from uniorch.core.resources import Script
 from uniorch.core.status import JobEvent, JobStatus, LogLine
-from uniorch.hhem.scheduling.throughputs import signature_of
 from uniorch.hhem.state.store import JobStore, Record, StoreError
+from uniorch.hhem.state.transitions import JobState, transition
 from uniorch.rpc.convert import work_from_message
 from uniorch.rpc.tasks import Signal
 from uniorch.v1 import hhem_pb2 as pb
@@ -23,10 +24,21 @@ MAX_LOG_LINES = 100_000
 WATCH_BATCH_EVENTS = 200
 WATCH_BATCH_BYTES = 128 << 10
 
+_WITHOUT_EFFECT = {"name", "source", "data", "eval_data", "seed", "steps", "shuffle", "factory_args", "eval_every"}
+
+
+def signature_of(work: Job | Script) -> str:
+    """A key that is equal for jobs with the same needs, such as those of a sweep over learning rates."""
+    scheduling = work.scheduling.model_dump_json(include={"devices", "min_devices", "chips", "mixed"})
+    if isinstance(work, Script):
+        return scheduling
+    job = work.model_dump_json(exclude=_WITHOUT_EFFECT | {"scheduling", "optimizer"})
+    return hashlib.sha256(f"{job}{scheduling}{work.optimizer.name}{bool(work.optimizer.momentum)}".encode()).hexdigest()
+
 
 @dataclass(eq=False)
 class Entry:
-    """All beyond ``record`` is what this head has learnt, and a restarted one learns again."""
+    """An unfinished job in the head's memory. What follows ``record`` is not stored: a new head learns it again."""
 
     work: Job | Script
     resume: bool
@@ -34,7 +46,7 @@ class Entry:
     changed_at: float = field(default_factory=time.time)
     retry_at: float = 0.0
     # How often the devices that it was given turned out not to do, and then some that are known to.
-    misfits: int = 0
+    planning_failures: int = 0
     fallback: tuple[str, ...] = ()
     # Its steps take this many times as long as planned.
     slowdown: float = 1.0
@@ -48,6 +60,10 @@ class Entry:
         return self.record.status
 
     @property
+    def state(self) -> JobState:
+        return JobState(self.status.state)
+
+    @property
     def run_seconds(self) -> float:
         return self.record.run_seconds + (time.time() - self.record.launched_at if self.status.devices else 0)
 
@@ -55,12 +71,18 @@ class Entry:
     def signature(self) -> str:
         return signature_of(self.work)
 
+    def status_with(self, state: JobState | None = None, **changes: Any) -> JobStatus:
+        """Its status after these changes, of which that of ``state`` must be a legal transition."""
+        return replace(self.status if state is None else transition(self.status, state), **changes)
+
     def note(self, **changes: Any) -> None:
         """Changes the status in memory only. The next update stores it."""
-        self.record = replace(self.record, status=replace(self.status, **changes))
+        self.record = replace(self.record, status=self.status_with(**changes))
 
 
 class Jobs:
+    """The table of unfinished jobs, by id."""
+
     def __init__(self, store: JobStore) -> None:
         self.store = store
         self.entries = {
@@ -80,7 +102,7 @@ class Jobs:
 
     def allocate(self, entry: Entry, devices: Sequence[Device], limits: Mapping[str, int], *, forked: bool) -> None:
         held = tuple(device.id for device in devices)
-        status = replace(entry.status, state="starting", reason="", devices=held, workers=(), plan=None)
+        status = entry.status_with(JobState.STARTING, reason="", devices=held, workers=(), plan=None)
         record = replace(entry.record, status=status, launched_at=time.time(), forked=forked)
         self.store.allocate(record, devices, limits)
         entry.changed_at = time.time()
@@ -89,7 +111,7 @@ class Jobs:
     def update(
         self, entry: Entry, record: Mapping[str, Any] | None = None, announce: bool = True, **status: Any
     ) -> None:
-        updated = replace(entry.record, status=replace(entry.status, **status), **(record or {}))
+        updated = replace(entry.record, status=entry.status_with(**status), **(record or {}))
         self.store.update(updated, announce=announce)
         self._accept(entry, updated)
 
@@ -103,7 +125,7 @@ class Jobs:
             entry.note(**status)
 
     def append(self, entry: Entry, events: Sequence[JobEvent], cursor: tuple[str, int] | None = None) -> None:
-        """A full disk on the head loses these, but does not stop the job."""
+        """Adds events to the job's log. A full disk on the head loses them, but does not stop the job."""
         if entry.log_lines is None:
             entry.log_lines = self.store.log_lines(entry.status.id)
         kept: list[JobEvent] = []
@@ -121,8 +143,8 @@ class Jobs:
             entry.changed.notify()
 
     def explain(self, entry: Entry, reason: str) -> None:
-        """Watchers hear the first reason only. The later ones change too often to store."""
-        if entry.status.state == "queued" and reason != entry.status.reason:
+        """Says why the job waits. Watchers hear the first reason only, since later ones change too often to store."""
+        if entry.state is JobState.QUEUED and reason != entry.status.reason:
             first = not entry.status.reason
             entry.note(reason=reason)
             if first:

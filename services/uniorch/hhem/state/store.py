@@ -1,4 +1,4 @@
-"""Jobs, their events, who has which device, and the known nodes, in SQLite. HHEM is the only writer."""
+"""The job database: jobs, their events, who has which device, and the known nodes. HHEM is its only writer."""
 
 from __future__ import annotations
 
@@ -68,22 +68,27 @@ MIGRATIONS = (
 
 
 class StoreError(UniOrchError):
-    """Nothing of the change was written."""
+    """A failed write to the job database. Nothing of the change was written."""
 
 
 @dataclass(frozen=True)
 class Record:
-    """``strikes`` counts the failures since the last checkpoint, and ``run_seconds`` the time of earlier runs."""
+    """A job's row in the database.
+
+    ``consecutive_failures`` are those since the last checkpoint, and ``run_seconds`` is the time of earlier runs.
+    """
 
     status: JobStatus
     cancelled: bool = False
-    strikes: int = 0
+    consecutive_failures: int = 0
     run_seconds: float = 0.0
     launched_at: float = 0.0
     forked: bool = False
 
 
 class JobStore:
+    """The SQLite file, migrated to the newest schema when it is opened."""
+
     def __init__(self, path: Path, migrations: Sequence[str] = MIGRATIONS) -> None:
         self._path = path
         try:
@@ -155,8 +160,8 @@ class JobStore:
     def unfinished(self) -> Iterator[tuple[pb.SubmitJobRequest, Record]]:
         columns = "request, status, cancelled, strikes, run_seconds, launched_at, forked"
         rows = self._db.execute(f"SELECT {columns} FROM jobs WHERE NOT ended ORDER BY number")
-        for request, status, cancelled, strikes, run_seconds, launched_at, forked in rows.fetchall():
-            record = Record(_unpacked(status), bool(cancelled), strikes, run_seconds, launched_at, bool(forked))
+        for request, status, cancelled, failures, run_seconds, launched_at, forked in rows.fetchall():
+            record = Record(_unpacked(status), bool(cancelled), failures, run_seconds, launched_at, bool(forked))
             yield pb.SubmitJobRequest.FromString(request), record
 
     def allocations(self) -> list[tuple[str, str, str, str]]:
@@ -215,8 +220,9 @@ class JobStore:
     def _replace(self, record: Record, announce: bool) -> None:
         status = record.status
         self._db.execute(
-            "UPDATE jobs SET status = :packed, ended = :ended, cancelled = :cancelled, strikes = :strikes, "
-            "run_seconds = :run_seconds, launched_at = :launched_at, forked = :forked WHERE id = :id",
+            "UPDATE jobs SET status = :packed, ended = :ended, cancelled = :cancelled, "
+            "strikes = :consecutive_failures, run_seconds = :run_seconds, launched_at = :launched_at, "
+            "forked = :forked WHERE id = :id",
             {**vars(record), "packed": _packed(status), "ended": status.ended, "id": status.id},
         )
         held = self._db.execute("SELECT device FROM allocations WHERE job_id = ?", [status.id]).fetchall()

@@ -54,7 +54,10 @@ class TeamsFile(Settings):
 
 
 class Teams:
-    """A team that is not listed has no share and no limit. If the file turns bad, the old stays in force."""
+    """The teams' settings in force.
+
+    A team that is not listed has no share and no limit. If the file turns bad, the old stays in force.
+    """
 
     def __init__(self, path: Path, *, required: bool) -> None:
         self._path, self._watched = path, Watched(path)
