@@ -21,7 +21,7 @@ from uniorch.hhem.servicer import HeadSettings, serve_hhem
 from uniorch.rpc.server import required_identity
 from uniorch.rpc.state import StateFolder
 from uniorch.sdk import AsyncClient
-from uniorch.tccl.service.communicators import DEFAULT_STALL_SECONDS
+from uniorch.tccl.service.rank_tables import DEFAULT_STALL_SECONDS
 from uniorch.tccl.service.servicer import serve_tccl
 
 ANY_LOOPBACK_PORT = "127.0.0.1:0"

@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from uniorch.cli.diagnose.packages import require
+from uniorch.cli.packages import require
 from uniorch.core.errors import InputError
 from uniorch.core.formats.run_folder import OutputFolder
 

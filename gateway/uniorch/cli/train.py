@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from uniorch.cli.embedded import LocalFleet, embedded_client
-from uniorch.cli.output.progress import Progress
 from uniorch.cli.output.signals import on_interrupt
 from uniorch.cli.output.terminal import make_console, printable
+from uniorch.cli.progress import Progress
 from uniorch.core.chip import chip_backends
 from uniorch.core.errors import InputError, UniOrchError
 from uniorch.core.formats.data_rows import preview_data

@@ -22,9 +22,9 @@ from uniorch.core.worker_protocol import Assignment, Directive, Fork
 from uniorch.hal.agent import Agent
 from uniorch.hal.interpreters import Interpreters
 from uniorch.hal.inventory import Inventory
-from uniorch.hal.membership import Membership
 from uniorch.hal.orders import Order
 from uniorch.hal.overlays import Overlays
+from uniorch.hal.registration import Registration
 from uniorch.rpc.channels import Peers, split_address
 from uniorch.rpc.convert import event_to_message, from_message, to_dict, to_message, work_from_message
 from uniorch.rpc.server import serving
@@ -164,8 +164,10 @@ async def serve_hal(
         stack.push_async_callback(overlays.aclose)
         stack.push_async_callback(agent.aclose)
         stack.enter_context(state.announced(name, address))
-        membership = Membership(agent, peers, split_address(listen)[0], split_address(address)[1], identity)
-        async with in_background(membership.keep_registered(), membership.forward_heartbeats(), agent.watch_health()):
+        registration = Registration(agent, peers, split_address(listen)[0], split_address(address)[1], identity)
+        async with in_background(
+            registration.keep_registered(), registration.forward_heartbeats(), agent.watch_health()
+        ):
             if wait_for_head:
-                await asyncio.wait_for(membership.joined.wait(), timeout=30)
+                await asyncio.wait_for(registration.joined.wait(), timeout=30)
             yield address

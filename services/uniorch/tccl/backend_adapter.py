@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from uniorch.tccl import torch_private
 from uniorch.tccl.adapter import Communicator
-from uniorch.tccl.c10d import torch_private
 
 
 class BackendCommunicator(Communicator):

@@ -9,11 +9,11 @@ import torch.distributed as dist
 
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.tccl.c10d.process_group import TcclProcessGroup
-from uniorch.tccl.c10d.torch_private import device_types
 from uniorch.tccl.connect.bootstrap import Configuration
 from uniorch.tccl.connect.context import Fabric
 from uniorch.tccl.connect.rendezvous import Rendezvous
 from uniorch.tccl.topology import Topology
+from uniorch.tccl.torch_private import device_types
 
 __all__ = ["Status", "configure", "status"]
 

@@ -27,7 +27,7 @@ def library(name, machine, reducible, own_device):
         get_runtime_nccl_version = staticmethod(lambda: (2, 27, 5))
 
         def __init__(self, store, rank, size, options):
-            from uniorch.tccl.c10d.torch_private import gloo_backend
+            from uniorch.tccl.torch_private import gloo_backend
 
             assert len(options.global_ranks_in_group) == size
             store.set(f"member/{rank}", f"{name} {own_device()}")

@@ -16,10 +16,10 @@ from typing import Annotated, Any
 import typer
 
 from uniorch.cli.connection import JsonOption
-from uniorch.cli.diagnose.packages import require
 from uniorch.cli.output.plot_file import check_plot, save_plot
+from uniorch.cli.packages import require
 from uniorch.core.errors import InputError, UniOrchError, suggest
-from uniorch.tccl.bench.spec import BUS_FACTORS, DTYPES, BenchPlan, Row
+from uniorch.tccl.bench.spec import BUS_FACTORS, DTYPES, BenchSpec, Row
 from uniorch.tccl.settings import PREFIX, Settings
 
 MAX_RANKS = 64
@@ -62,8 +62,8 @@ def collectives(
     Settings.from_environment()
     check_plot(plot)
     backends = ["tccl", "gloo"] if compare else ["tccl"]
-    plan = BenchPlan(names, backends, _sizes(min_bytes, max_bytes, factor), dtype, device, seconds)
-    result = _launch(plan, [f"--nproc-per-node={ranks}", *_meeting(nodes, node_rank, head)], transport)
+    spec = BenchSpec(names, backends, _sizes(min_bytes, max_bytes, factor), dtype, device, seconds)
+    result = _launch(spec, [f"--nproc-per-node={ranks}", *_meeting(nodes, node_rank, head)], transport)
 
     rows = [Row(**row) for row in result["rows"]]
     typer.echo(json.dumps(result) if as_json else _table(result, rows))
@@ -106,12 +106,12 @@ def _meeting(nodes: int, node_rank: int, head: str | None) -> list[str]:
     return [f"--nnodes={nodes}", f"--node-rank={node_rank}", f"--master-addr={host}", f"--master-port={port}"]
 
 
-def _launch(plan: BenchPlan, torchrun_flags: list[str], transport: str | None) -> dict[str, Any]:
+def _launch(spec: BenchSpec, torchrun_flags: list[str], transport: str | None) -> dict[str, Any]:
     require("torch", extra="torch")
     environment = {"OMP_NUM_THREADS": "1", **os.environ, **({PREFIX + "TRANSPORT": transport} if transport else {})}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "result.json")
-        worker = ["-m", "uniorch.tccl.bench", json.dumps(dataclasses.asdict(plan)), str(path)]
+        worker = ["-m", "uniorch.tccl.bench", json.dumps(dataclasses.asdict(spec)), str(path)]
         command = [sys.executable, "-m", "torch.distributed.run", *torchrun_flags, *worker]
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as torchrun:
             try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from uniorch.cli.diagnose.packages import require
+from uniorch.cli.packages import require
 from uniorch.core.errors import InputError
 
 if TYPE_CHECKING:

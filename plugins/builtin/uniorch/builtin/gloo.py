@@ -29,7 +29,7 @@ class GlooAdapter(CollectiveAdapter):
 
     def connect(self, membership: Membership) -> Communicator:
         from uniorch.tccl.backend_adapter import BackendCommunicator
-        from uniorch.tccl.c10d.torch_private import gloo_backend
+        from uniorch.tccl.torch_private import gloo_backend
 
         timeout = timedelta(seconds=membership.library_timeout_seconds)
         return BackendCommunicator(

@@ -15,7 +15,7 @@ from operator import attrgetter
 
 from uniorch.core.errors import UniOrchError
 from uniorch.core.ledger import Ledger
-from uniorch.core.node_packing import is_settled, place
+from uniorch.core.ledger.node_packing import is_settled, place
 from uniorch.core.scheduling import Allocation, Decision, Demand, Policy, Pool, Snapshot
 from uniorch.core.shapes import can_run, copies_of, shape_of
 from uniorch.hhem.scheduling.fair_share import claim_shares, hold_back

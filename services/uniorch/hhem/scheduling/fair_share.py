@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from uniorch.core.ledger import Ledger
-from uniorch.core.node_packing import is_settled, place
+from uniorch.core.ledger.node_packing import is_settled, place
 from uniorch.core.scheduling import Allocation, Demand, Quota, Snapshot
 from uniorch.core.shapes import Shape, shape_of, shape_speed
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 import uniorch.tccl.torch as tccl
 from uniorch.core.errors import UniOrchError
-from uniorch.tccl.bench.spec import BUS_FACTORS, BenchPlan, Row
+from uniorch.tccl.bench.spec import BUS_FACTORS, BenchSpec, Row
 from uniorch.tccl.conformance import Case, select_local_device
 from uniorch.tccl.launcher import adopt_launcher
 from uniorch.tccl.settings import PREFIX
@@ -86,36 +86,36 @@ def _prepare(collective: str, case: Case) -> tuple[Callable[[], object], torch.T
     return lambda: dist.all_to_all_single(output, tensor, group=group), output, expected
 
 
-def measure(plan: BenchPlan) -> Iterator[Row]:
-    size, dtype = dist.get_world_size(), getattr(torch, plan.dtype)
-    groups = {name: dist.group.WORLD if name == "tccl" else dist.new_group(backend=name) for name in plan.backends}
-    for collective in plan.collectives:
-        for count in dict.fromkeys(max(1, size_bytes // dtype.itemsize // size) for size_bytes in plan.sizes_bytes):
+def measure(spec: BenchSpec) -> Iterator[Row]:
+    size, dtype = dist.get_world_size(), getattr(torch, spec.dtype)
+    groups = {name: dist.group.WORLD if name == "tccl" else dist.new_group(backend=name) for name in spec.backends}
+    for collective in spec.collectives:
+        for count in dict.fromkeys(max(1, size_bytes // dtype.itemsize // size) for size_bytes in spec.sizes_bytes):
             calls, wrong = {}, {}
             for name, group in groups.items():
                 assert group is not None
-                calls[name], output, expected = _prepare(collective, Case(group, dtype, count, device=plan.device))
+                calls[name], output, expected = _prepare(collective, Case(group, dtype, count, device=spec.device))
                 calls[name]()
                 mistakes = (output.cpu() != expected).sum()
                 dist.all_reduce(mistakes)
                 wrong[name] = int(mistakes)
             size_bytes = count * size * dtype.itemsize
-            for name, seconds in median_seconds(calls, plan.seconds_per_size).items():
+            for name, seconds in median_seconds(calls, spec.seconds_per_size).items():
                 rate = size_bytes / seconds
                 bus_rate = rate * BUS_FACTORS[collective](size)
-                yield Row(collective, name, size_bytes, count * size, plan.dtype, seconds, rate, bus_rate, wrong[name])
+                yield Row(collective, name, size_bytes, count * size, spec.dtype, seconds, rate, bus_rate, wrong[name])
 
 
-def main(plan_json: str, result_path: str) -> int:
-    plan = BenchPlan(**json.loads(plan_json))
+def main(spec_json: str, result_path: str) -> int:
+    spec = BenchSpec(**json.loads(spec_json))
     adopt_launcher()
     # The values that can be verified are small integers, which compress far better than any real tensor.
     os.environ.setdefault(PREFIX + "COMPRESSION", "off")
     try:
-        if plan.device != "cpu":
-            select_local_device(plan.device)
+        if spec.device != "cpu":
+            select_local_device(spec.device)
         dist.init_process_group("tccl", timeout=timedelta(minutes=2))
-        rows = [dataclasses.asdict(row) for row in measure(plan)]
+        rows = [dataclasses.asdict(row) for row in measure(spec)]
     except UniOrchError as error:
         if not Path(result_path).exists():
             Path(f"{result_path}.{os.getpid()}").write_text(

@@ -18,7 +18,7 @@ DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
 
 
 @dataclass(frozen=True)
-class BenchPlan:
+class BenchSpec:
     collectives: list[str]
     backends: list[str]
     sizes_bytes: list[int]

@@ -15,13 +15,13 @@ from uniorch.tccl.algorithms import buffers, collectives
 from uniorch.tccl.algorithms import ring_tree as patterns
 from uniorch.tccl.algorithms.reduction import reducer_for
 from uniorch.tccl.c10d import arguments
-from uniorch.tccl.c10d.torch_private import GroupBase, reduce_op
 from uniorch.tccl.c10d.work import TcclWork
 from uniorch.tccl.connect.context import Fabric
 from uniorch.tccl.engine import signature
 from uniorch.tccl.engine.call import Call, Steps
 from uniorch.tccl.engine.group import Group
 from uniorch.tccl.errors import TcclError
+from uniorch.tccl.torch_private import GroupBase, reduce_op
 
 Algorithm = Callable[..., Steps]
 

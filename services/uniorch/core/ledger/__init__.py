@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from uniorch.core.node_packing import is_settled, place
+from uniorch.core.ledger.node_packing import is_settled, place
 from uniorch.core.scheduling import Allocation, Decision, Demand, Snapshot
 from uniorch.core.shapes import Shape, can_run, fewest, is_enough, kind_speed, shape_of, shape_speed, worth
 

@@ -22,7 +22,7 @@ REGISTER_SECONDS = 3.0
 log = logging.getLogger(__name__)
 
 
-class Membership:
+class Registration:
     """While the head is away the workers carry on, so that it can adopt them when it returns."""
 
     def __init__(self, agent: Agent, peers: Peers, host: str, port: int, identity: Identity | None) -> None:

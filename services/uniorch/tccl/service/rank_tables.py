@@ -17,23 +17,23 @@ START_SECONDS = 600.0
 
 
 @dataclass
-class Communicator:
+class RankTable:
     attempt: int
     topology: Topology
     due: dict[int, float]
     secret: str = field(default_factory=lambda: secrets.token_hex(32))
 
 
-class Communicators:
+class RankTables:
     def __init__(self, stall_seconds: float = DEFAULT_STALL_SECONDS) -> None:
         self.stall_seconds = stall_seconds
-        self._by_job: dict[str, Communicator] = {}
+        self._by_job: dict[str, RankTable] = {}
         self._removed = Signal()
 
-    def create(self, job_id: str, attempt: int, ranks: Sequence[Rank], links: Iterable[Link]) -> Communicator:
+    def create(self, job_id: str, attempt: int, ranks: Sequence[Rank], links: Iterable[Link]) -> RankTable:
         if job_id not in self._by_job or self._by_job[job_id].attempt < attempt:
             due = dict.fromkeys(range(len(ranks)), time.monotonic() + START_SECONDS)
-            self._by_job[job_id] = Communicator(attempt, derive_topology(ranks, links), due)
+            self._by_job[job_id] = RankTable(attempt, derive_topology(ranks, links), due)
             self._removed.notify()
         return self._get(job_id, attempt)
 
@@ -49,23 +49,23 @@ class Communicators:
 
     async def watch(self, job_id: str, attempt: int) -> AsyncIterator[list[int]]:
         """The stalled ranks: at once, and then whenever they change."""
-        communicator, reported = self._get(job_id, attempt), None
+        table, reported = self._get(job_id, attempt), None
         interval = min(2.0, self.stall_seconds / 4)
-        while self._by_job.get(job_id) is communicator:
+        while self._by_job.get(job_id) is table:
             now = time.monotonic()
-            stalled = [rank for rank, due in communicator.due.items() if due < now]
+            stalled = [rank for rank, due in table.due.items() if due < now]
             if stalled != reported:
                 yield (reported := stalled)
             slept_from = time.monotonic()
             await self._removed.wait(interval)
             # If this process was suspended, it heard nobody through no fault of the ranks.
             if (overslept := time.monotonic() - slept_from - interval) > interval:
-                communicator.due = {rank: due + overslept for rank, due in communicator.due.items()}
+                table.due = {rank: due + overslept for rank, due in table.due.items()}
 
-    def _get(self, job_id: str, attempt: int) -> Communicator:
-        communicator = self._by_job.get(job_id)
-        if communicator is None or communicator.attempt < attempt:
+    def _get(self, job_id: str, attempt: int) -> RankTable:
+        table = self._by_job.get(job_id)
+        if table is None or table.attempt < attempt:
             raise NotFoundError(f"job {job_id} has no communicator for attempt {attempt}")
-        if communicator.attempt > attempt:
-            raise StaleAttemptError(f"job {job_id} is at attempt {communicator.attempt}, not {attempt}")
-        return communicator
+        if table.attempt > attempt:
+            raise StaleAttemptError(f"job {job_id} is at attempt {table.attempt}, not {attempt}")
+        return table
