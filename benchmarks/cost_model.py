@@ -21,7 +21,7 @@ from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.cost.model_shape import ModelShape
 from uniorch.hhem.cost.step import estimate_step, rows_of
 from uniorch.hhem.planning.planner import plan_job
-from uniorch.tccl.topology import Link
+from uniorch.tccl.topology import LinkSpeed
 
 # Megatron of those years kept attention's scores in memory, and ran the activation as one kernel.
 MEGATRON_KERNELS = {"attn_implementation": "eager", "activation_function": "gelu_pytorch_tanh"}
@@ -103,7 +103,7 @@ def sailor_run(path, times, sizes, bandwidths):
                 layer_activation_bytes=memory[1],
                 head_activation_bytes=memory[-1],
             )
-    links = [Link(a, b, 0, rate(places[a], places[b])) for a in places for b in places if a < b]
+    links = [LinkSpeed(a, b, 0, rate(places[a], places[b])) for a in places for b in places if a < b]
     replicas = [Replica(run["gbs"] // len(stages[0]), own, size) for own in zip(*stages, strict=True)]
     job = Job.from_dict({"model": "org/model", "global_batch_size": run["gbs"], "sequence_length": 2048, "layout": {}})
     cost = CostModel(job, shape, nodes, links, timings=timings.values())

@@ -11,7 +11,7 @@ import pytest
 
 from uniorch.core.hooks import hookimpl
 from uniorch.core.host.plugin_loader import Plugins
-from uniorch.gateway.proxy import serve_gateway
+from uniorch.gateway.server import serve_gateway
 from uniorch.rpc.access import current_caller
 from uniorch.rpc.channels import bearer, open_channel
 from uniorch.rpc.paging import paged

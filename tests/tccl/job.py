@@ -15,7 +15,7 @@ import torch.distributed as dist
 import uniorch.tccl.torch as tccl
 from tests.support.ranks import PROCESSES
 from uniorch.core.host.plugin_loader import Plugins
-from uniorch.tccl.topology import Link, Rank, derive_topology
+from uniorch.tccl.topology import LinkSpeed, Rank, derive_topology
 
 PATIENCE_SECONDS = 150
 
@@ -43,7 +43,7 @@ def attempt(function, *arguments, **keywords):
 def on_hosts(names, bytes_per_second=None):
     """A topology that puts each rank on the host with that letter. All of them are this machine's loopback."""
     hosts = sorted(set(names))
-    links = [Link(a, b, 1e-4, bytes_per_second) for a in hosts for b in hosts if a < b and bytes_per_second]
+    links = [LinkSpeed(a, b, 1e-4, bytes_per_second) for a in hosts for b in hosts if a < b and bytes_per_second]
     return derive_topology([Rank(rank, name, "127.0.0.1") for rank, name in enumerate(names)], links)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from uniorch.core.errors import InputError
 from uniorch.tccl.algorithms.ring_tree import relatives
-from uniorch.tccl.topology import Link, Rank, choose_algorithm, compression_pays, derive_topology, probe_rounds
+from uniorch.tccl.topology import LinkSpeed, Rank, choose_algorithm, compression_pays, derive_topology, probe_rounds
 
 LIBRARIES = [("", ""), ("nccl", "2.21"), ("nccl", "2.27"), ("rccl", "2.21"), ("hccl", "8")]
 
@@ -29,7 +29,7 @@ def fleet(racks, seed):
     noise = random.Random(seed)
     ranks = [Rank(rank, str(rank % len(racks)), "") for rank in range(2 * len(racks))]
     links = [
-        Link(str(a), str(b), 1e-4, (1e10 if racks[a] == racks[b] else 1e8) * noise.uniform(0.7, 1.3))
+        LinkSpeed(str(a), str(b), 1e-4, (1e10 if racks[a] == racks[b] else 1e8) * noise.uniform(0.7, 1.3))
         for a, b in itertools.combinations(range(len(racks)), 2)
     ]
     return derive_topology(ranks, links)
@@ -74,4 +74,4 @@ def test_gaps_in_the_ranks_and_impossible_links_are_refused():
     with pytest.raises(InputError, match="without gaps"):
         derive_topology([Rank(1, "a", "")])
     with pytest.raises(InputError, match="positive bandwidth"):
-        derive_topology([Rank(0, "a", "")], [Link("a", "b", 0, 0)])
+        derive_topology([Rank(0, "a", "")], [LinkSpeed("a", "b", 0, 0)])

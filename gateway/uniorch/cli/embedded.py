@@ -13,7 +13,7 @@ from uniorch.core.cluster import ClusterFile
 from uniorch.core.errors import InputError
 from uniorch.core.host.folders import cache_folder
 from uniorch.core.host.plugin_loader import Plugins
-from uniorch.gateway.proxy import serve_gateway
+from uniorch.gateway.server import serve_gateway
 from uniorch.hal.inventory import Inventory, split_cluster
 from uniorch.hal.servicer import serve_hal
 from uniorch.hhem.cost.factors import FactorFile

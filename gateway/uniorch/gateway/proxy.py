@@ -6,43 +6,28 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import grpc
 
 from uniorch.core.errors import UniOrchError
-from uniorch.core.host.plugin_loader import Plugins
 from uniorch.gateway.calls import RoutedCall
 from uniorch.gateway.chain import Chain, Steps
 from uniorch.gateway.counts import Counts
 from uniorch.gateway.filter import NOBODY, Filter, Outcome
-from uniorch.gateway.routes import ROUTES, Route
+from uniorch.gateway.routes import ROUTES, SERVICES, Route
 from uniorch.gateway.upstream import Upstream
 from uniorch.rpc.access import Access, current_caller
 from uniorch.rpc.errors import status_of
-from uniorch.rpc.server import serving
-from uniorch.rpc.state import StateFolder
-from uniorch.rpc.tasks import in_background
 
 # A client gives up a moment before the deadline that it sent.
 _DEADLINE_SLACK_SECONDS = 0.02
 # Stands for every path that is not routed, since callers could make up any number of them.
 _OTHER = replace(ROUTES["GetJob"], name="other")
 _BY_PATH = {route.path: route for route in ROUTES.values()}
-_SERVICES = sorted({route.service for route in ROUTES.values()})
-# With 1,000 calls waiting, gRPC starts to cancel anyone's, agents' heartbeats among them. Rather, a client with too
-# many calls queues them on its own side.
-_SERVER_OPTIONS = (
-    ("grpc.max_concurrent_streams", 1024),
-    ("grpc.http.overload_protection", 0),  # It would count calls that have ended, until Python frees them.
-    ("grpc.server.max_pending_requests", 50_000),
-    ("grpc.server.max_pending_requests_hard_limit", 50_000),
-    ("grpc.enable_channelz", 0),
-)
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +39,7 @@ class Proxy:
         self.access, self.chain, self.upstream, self.counts = access, chain, upstream, Counts()
 
     def register(self, server: grpc.aio.Server) -> None:
-        handlers: dict[str, dict[str, Any]] = {service: {} for service in _SERVICES}
+        handlers: dict[str, dict[str, Any]] = {service: {} for service in SERVICES}
         for route in ROUTES.values():
             if route.streaming:
                 handler = grpc.unary_stream_rpc_method_handler(partial(self._serve_stream, route))
@@ -180,34 +165,3 @@ async def _pass_on(route: Route, error: grpc.aio.AioRpcError, context: Any) -> A
     lost = error.code() == grpc.StatusCode.UNAVAILABLE
     details = f"behind it, {route.backend} is down: {error.details()}" if lost else error.details()
     await context.abort(error.code(), details or "", tuple(error.trailing_metadata() or ()))
-
-
-@asynccontextmanager
-async def serve_gateway(
-    state: StateFolder, listen: str, plugins: Plugins, config: Path | None = None, page: str | None = None
-) -> AsyncIterator[str]:
-    """``config`` is the filters' file, and ``page`` the address of the status page, which is off without one."""
-    async with AsyncExitStack() as stack:
-        stack.enter_context(state.exclusive("gateway"))
-        chain = Chain(plugins, state.path, config)
-        proxy = Proxy(Access(state, door=True), chain, await stack.enter_async_context(aclosing(Upstream(state))))
-        await stack.enter_async_context(in_background(chain.follow()))
-        address = await stack.enter_async_context(
-            serving(
-                listen,
-                state,
-                _SERVICES,
-                proxy.register,
-                check=proxy.access.check,
-                refused=proxy.refused,
-                options=_SERVER_OPTIONS,
-            )
-        )
-        if page:
-            from uniorch.gateway.page.server import serve_page
-
-            url = await stack.enter_async_context(serve_page(state, page, proxy))
-            stack.enter_context(state.announced("page", url))
-            log.info("the status page is at %s", url)
-        stack.enter_context(state.announced("gateway", address))
-        yield address

@@ -41,3 +41,4 @@ ROUTES = {
     )
     for method in methods
 }
+SERVICES = sorted({route.service for route in ROUTES.values()})

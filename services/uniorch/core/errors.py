@@ -18,6 +18,10 @@ class InputError(UniOrchError):
     exit_status = 2
 
 
+class SettingError(InputError, ValueError):
+    """A setting in the environment is wrong. The message names it and the remedy."""
+
+
 class NotFoundError(InputError):
     """The request names a job or node that does not exist."""
 

@@ -16,6 +16,7 @@ from uniorch.core.job import Job, Lengths
 from uniorch.core.plan import Plan
 
 SOCKET_VARIABLE = "UNIORCH_AGENT_SOCKET"
+DEVICE_VARIABLE = "UNIORCH_DEVICE"
 HEARTBEAT_SECONDS = 2.0
 PLAN_FORMAT_VERSION = 1
 OPERATOR_CLASSES = ("matmul", "attention", "elementwise")

@@ -19,9 +19,9 @@ from uniorch.core.chip import ChipBackend, Memory, backend_of, chip_backends, fi
 from uniorch.core.cluster import Device
 from uniorch.core.errors import InputError, UniOrchError, suggest
 from uniorch.core.host.plugin_loader import Plugins
-from uniorch.hal.orders import DEVICE_VARIABLE
-from uniorch.train.precision import DTYPES
-from uniorch.train.private_api import map_tensors, was_changed
+from uniorch.core.worker_protocol import DEVICE_VARIABLE
+from uniorch.device.dtypes import DTYPES
+from uniorch.device.torch_private import map_tensors, was_changed
 
 # How torch and torch_npu say that a device has no kernel for an operator or a type.
 _NO_KERNEL = re.compile(r"not implemented for|not (currently )?supported (on|for)|should be in dtype support list")

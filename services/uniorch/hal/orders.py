@@ -13,9 +13,7 @@ from typing import Any
 from uniorch.core.cluster import Device
 from uniorch.core.errors import UniOrchError
 from uniorch.core.resources import Script
-from uniorch.core.worker_protocol import Assignment
-
-DEVICE_VARIABLE = "UNIORCH_DEVICE"
+from uniorch.core.worker_protocol import DEVICE_VARIABLE, Assignment
 
 
 @dataclass(frozen=True)

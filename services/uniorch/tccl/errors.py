@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from uniorch.core.errors import InputError, UniOrchError
+from uniorch.core.errors import SettingError, UniOrchError
+
+__all__ = ["SettingError", "TcclError", "name_ranks"]
 
 
 class TcclError(UniOrchError, RuntimeError):
@@ -15,5 +17,6 @@ class TcclError(UniOrchError, RuntimeError):
         self.ranks = tuple(ranks)
 
 
-class SettingError(InputError, ValueError):
-    """A setting is wrong. The message names it and the remedy."""
+def name_ranks(ranks: Sequence[int]) -> str:
+    shown = ", ".join(map(str, ranks[:16])) + (f" and {len(ranks) - 16} more" if len(ranks) > 16 else "")
+    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"

@@ -37,13 +37,17 @@ class Rank:
 
 
 @dataclass(frozen=True)
-class Link:
+class LinkSpeed:
     """A measurement between two hosts, good for both directions. The latency is one way."""
 
     host_a: str
     host_b: str
     latency_seconds: float
     bytes_per_second: float
+
+
+Link = LinkSpeed
+"""Its released name, for programs that build a topology. Here a link is :class:`uniorch.tccl.transport.Link`."""
 
 
 @dataclass(frozen=True)
@@ -60,14 +64,14 @@ class Topology:
     """``ranks`` is indexed by rank. ``ring`` holds every rank once, and ``islands`` follow its order."""
 
     ranks: tuple[Rank, ...]
-    links: tuple[Link, ...]
+    links: tuple[LinkSpeed, ...]
     islands: tuple[Island, ...]
     ring: tuple[int, ...]
 
     def transport(self, a: int, b: int) -> str:
         return "shm" if self.ranks[a].host == self.ranks[b].host else "tcp"
 
-    def link(self, a: int, b: int) -> Link | None:
+    def link(self, a: int, b: int) -> LinkSpeed | None:
         """The measurement between the hosts of two ranks, if there is one."""
         hosts = {self.ranks[a].host, self.ranks[b].host}
         return next((link for link in self.links if {link.host_a, link.host_b} == hosts), None)
@@ -82,7 +86,7 @@ class Topology:
         )
 
 
-def derive_topology(ranks: Iterable[Rank], links: Iterable[Link] = ()) -> Topology:
+def derive_topology(ranks: Iterable[Rank], links: Iterable[LinkSpeed] = ()) -> Topology:
     """Groups ranks into islands, and orders them in a ring that crosses slow links as seldom as it can."""
     ordered = tuple(sorted(ranks, key=lambda rank: rank.rank))
     measured = tuple(links)
@@ -133,7 +137,7 @@ def probe_rounds(count: int) -> list[list[tuple[int, int]]]:
     return [pairs for pairs in rounds if pairs]
 
 
-def _crossing_costs(hosts: Sequence[str], links: Sequence[Link]) -> list[list[int]]:
+def _crossing_costs(hosts: Sequence[str], links: Sequence[LinkSpeed]) -> list[list[int]]:
     """One crossing of a slower class costs more than a whole ring of a faster one. Unmeasured links count as usual."""
     speed_class: dict[float, int] = {}
     speeds = sorted({link.bytes_per_second for link in links}, reverse=True)

@@ -1,12 +1,8 @@
-"""Number types, and the one loss scale that all ranks of a job share."""
+"""The one loss scale that all ranks of a job share."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-
-import torch
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 INITIAL_FP16_SCALE = 2.0**16
 MAX_FP16_SCALE = 2.0**24

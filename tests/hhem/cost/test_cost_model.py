@@ -26,7 +26,7 @@ from uniorch.hhem.cost.model_shape import shape_from_config
 from uniorch.hhem.cost.schedule import StageTime, pipeline_seconds
 from uniorch.hhem.cost.timeline import play
 from uniorch.hhem.planning.planner import plan_job
-from uniorch.tccl.topology import Link
+from uniorch.tccl.topology import LinkSpeed
 
 JOB = Job.from_dict({"model": "org/model", "global_batch_size": 4})
 
@@ -147,7 +147,9 @@ def test_each_cost_shows_where_it_belongs():
 def test_a_measured_link_replaces_the_assumed_one():
     cost = cost_model(llama(8, 4096), [node("n", "a100-80gb", 1, 2)], global_batch_size=8, layout={"dp": 2})
     assumed = plan_job(cost, compare=False)
-    measured = plan_job(CostModel(cost.job, cost.shape, cost.nodes, [Link("n-0", "n-1", 1e-4, 1e8)]), compare=False)
+    measured = plan_job(
+        CostModel(cost.job, cost.shape, cost.nodes, [LinkSpeed("n-0", "n-1", 1e-4, 1e8)]), compare=False
+    )
     assert (assumed.network_source, measured.network_source) == ("assumed", "measured")
     assert measured.breakdown.gradient_seconds == pytest.approx(6 * cost.shape.parameters / 2 / 1e8, rel=0.02)
 

@@ -106,7 +106,7 @@ class Serving:
 
             return serve_tccl(state, listen, self.stall_seconds)
         if self.service == "gateway":
-            from uniorch.gateway.proxy import serve_gateway
+            from uniorch.gateway.server import serve_gateway
 
             return serve_gateway(state, listen, Plugins.installed(), self.filters, self.page)
         if self.service == "hal":

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -16,9 +16,7 @@ from uniorch.core.errors import UnavailableError
 from uniorch.gateway.counts import BUCKET_SECONDS
 from uniorch.gateway.page.reader import Reader
 from uniorch.gateway.page.views import state_of, vendor_of
-
-if TYPE_CHECKING:
-    from uniorch.gateway.proxy import Proxy
+from uniorch.gateway.proxy import Proxy
 
 # Each costs a call.
 MAX_JOBS_WITH_CURVES = 100

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from uniorch.core.caller import Caller
 from uniorch.core.errors import UniOrchError
 from uniorch.gateway.calls import RoutedCall
+from uniorch.gateway.proxy import Proxy
 from uniorch.gateway.routes import ROUTES, Route
 from uniorch.gateway.upstream import every_page
 from uniorch.rpc.channels import CALL_SECONDS
 from uniorch.rpc.errors import calling
-
-if TYPE_CHECKING:
-    from uniorch.gateway.proxy import Proxy
 
 
 class Reader:

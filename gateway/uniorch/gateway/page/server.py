@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiohttp import web
 
@@ -19,12 +19,10 @@ from uniorch.core import errors
 from uniorch.gateway.page import metrics, views
 from uniorch.gateway.page.reader import Reader
 from uniorch.gateway.page.sessions import SESSION_SECONDS, Sessions
+from uniorch.gateway.proxy import Proxy
 from uniorch.rpc.channels import join_address, split_address
 from uniorch.rpc.server import required_identity
 from uniorch.rpc.state import StateFolder
-
-if TYPE_CHECKING:
-    from uniorch.gateway.proxy import Proxy
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from uniorch.core.errors import suggest
-from uniorch.tccl.errors import SettingError
+from uniorch.core.errors import SettingError, suggest
 
 INTERFACE_SETTING = "UNIORCH_INTERFACE"
 LOOPBACK = "127.0.0.1"

@@ -17,7 +17,7 @@ from uniorch.hhem.cost.catalogue import Catalogue
 from uniorch.hhem.cost.factors import FactorFile
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.cost.model_shape import shape_from_config
-from uniorch.tccl.topology import Link
+from uniorch.tccl.topology import LinkSpeed
 
 
 class Modeller:
@@ -28,7 +28,7 @@ class Modeller:
     def catalogue(self, extra: Iterable[ChipSpec] = ()) -> Catalogue:
         return Catalogue([*self._chips, *extra])
 
-    async def cost(self, job: Job, nodes: Sequence[Node], links: Iterable[Link] = ()) -> CostModel:
+    async def cost(self, job: Job, nodes: Sequence[Node], links: Iterable[LinkSpeed] = ()) -> CostModel:
         """``nodes`` have been completed from the catalogue."""
         shape = None
         if job.model:

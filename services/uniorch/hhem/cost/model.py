@@ -26,7 +26,7 @@ from uniorch.hhem.cost.model_shape import ModelShape
 from uniorch.hhem.cost.network import Network, Spread, Transfer
 from uniorch.hhem.cost.operators import ByClass, Rates, Workload
 from uniorch.hhem.cost.schedule import StageTime, pipeline_seconds
-from uniorch.tccl.topology import Link
+from uniorch.tccl.topology import LinkSpeed
 
 # Without tensor cores, an accelerator multiplies fp32 matrices about this many times more slowly.
 FP32_SLOWDOWN = 16
@@ -62,7 +62,7 @@ class CostModel:
         job: Job,
         shape: ModelShape | None,
         nodes: Sequence[Node],
-        links: Iterable[Link] = (),
+        links: Iterable[LinkSpeed] = (),
         factors: Factors | None = None,
         timings: Iterable[LayerTiming] = (),
     ) -> None:

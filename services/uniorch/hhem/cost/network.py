@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from uniorch.core.cluster import Device, Node, Source
-from uniorch.tccl.topology import Link
+from uniorch.tccl.topology import LinkSpeed
 
 # What a collective library gets out of a link's rated speed.
 LINK_EFFICIENCY = 0.8
@@ -66,7 +66,7 @@ class Spread:
 class Network:
     """Measurements count between islands, where TCCL's own TCP carries the bytes, and where no speed is declared."""
 
-    def __init__(self, nodes: Sequence[Node], links: Iterable[Link], factors: Mapping[str, float]) -> None:
+    def __init__(self, nodes: Sequence[Node], links: Iterable[LinkSpeed], factors: Mapping[str, float]) -> None:
         self._nodes = {node.name: node for node in nodes}
         self._links = {link_key(link.host_a, link.host_b): link for link in links}
         self._factors = factors

@@ -17,7 +17,7 @@ from uniorch.hhem.state.store import JobStore
 from uniorch.rpc.channels import SLOW_CALL_SECONDS, AgentAccess, Peer, Peers, split_address
 from uniorch.rpc.convert import from_message, to_message
 from uniorch.rpc.tasks import Signal
-from uniorch.tccl.topology import Link
+from uniorch.tccl.topology import LinkSpeed
 from uniorch.v1 import hal_pb2, hal_pb2_grpc, tccl_pb2
 
 DOWN_SECONDS = 15.0
@@ -58,7 +58,7 @@ class Fleet:
     def __init__(self, peers: Peers, store: JobStore) -> None:
         self._peers, self._store = peers, store
         self.members = {node.name: Member(node, drained) for node, drained in store.nodes()}
-        self.measured_links: dict[frozenset[str], Link] = {}
+        self.measured_links: dict[frozenset[str], LinkSpeed] = {}
         self.version = 0
         self.head_host = ""
         self.on_change: Callable[[], None] = lambda: None
@@ -181,13 +181,13 @@ class Fleet:
             machines = {member.node.data_address for member in due}
             await asyncio.gather(*(profile_machine([m for m in due if m.node.data_address == at]) for at in machines))
 
-    async def links(self, nodes: Sequence[Node]) -> list[Link]:
+    async def links(self, nodes: Sequence[Node]) -> list[LinkSpeed]:
         hosts = [{"name": node.name, "agent": self.member(node.name).access} for node in nodes if node.devices]
         if len(hosts) < 2:
             return []
         request = to_message({"hosts": hosts}, tccl_pb2.MeasureLinksRequest)
         answer = await self._peers.tccl().MeasureLinks(request, timeout=SLOW_CALL_SECONDS)
-        links = [from_message(link, Link) for link in answer.links]
+        links = [from_message(link, LinkSpeed) for link in answer.links]
         self.measured_links |= {frozenset((link.host_a, link.host_b)): link for link in links}
         return links
 

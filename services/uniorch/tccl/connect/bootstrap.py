@@ -19,12 +19,10 @@ from uniorch.tccl.connect import probe
 from uniorch.tccl.connect.handshake import PROTOCOL_VERSION
 from uniorch.tccl.connect.rendezvous import Rendezvous
 from uniorch.tccl.engine import signature
-from uniorch.tccl.engine.group import name_ranks
-from uniorch.tccl.errors import SettingError, TcclError
+from uniorch.tccl.errors import SettingError, TcclError, name_ranks
 from uniorch.tccl.reactor import Reactor
 from uniorch.tccl.settings import PREFIX, Settings, refuse
-from uniorch.tccl.topology import Link as Measurement
-from uniorch.tccl.topology import Rank, Topology, derive_topology, probe_rounds
+from uniorch.tccl.topology import LinkSpeed, Rank, Topology, derive_topology, probe_rounds
 from uniorch.tccl.transport import Endpoint, Link, Setup, Transport, TransportUnavailableError
 
 CONNECT_SECONDS = 60.0
@@ -182,7 +180,7 @@ def _reachable(ranks: list[Rank], rendezvous: Rendezvous, configuration: Configu
     return [dataclasses.replace(rank, address=address) for rank, address in zip(ranks, addresses, strict=True)]
 
 
-def _measure(rendezvous: Rendezvous, ranks: list[Rank], secret: bytes) -> list[Measurement]:
+def _measure(rendezvous: Rendezvous, ranks: list[Rank], secret: bytes) -> list[LinkSpeed]:
     """Each host's first rank measures for it. Beyond 16 hosts, each is measured against 15 others."""
     leaders = sorted({rank.host: rank for rank in reversed(ranks)}.values(), key=lambda rank: rank.rank)
     if len(leaders) == 1:
@@ -207,7 +205,7 @@ def _measure(rendezvous: Rendezvous, ranks: list[Rank], secret: bytes) -> list[M
                         f"If that is the wrong address, set {network.INTERFACE_SETTING}",
                         (me.rank, other.rank),
                     )
-            found += [Measurement(*entry) for entry in rendezvous.exchange(f"probe/{turn}", result) if entry]
+            found += [LinkSpeed(*entry) for entry in rendezvous.exchange(f"probe/{turn}", result) if entry]
     return found
 
 

@@ -13,8 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from uniorch.core.host import network
-from uniorch.tccl.engine.group import name_ranks
-from uniorch.tccl.errors import TcclError
+from uniorch.tccl.errors import TcclError, name_ranks
 
 LONGEST_NAP_SECONDS = 0.05
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from uniorch.tccl.engine.peer import KEY, Peer
-from uniorch.tccl.errors import TcclError
+from uniorch.tccl.errors import TcclError, name_ranks
 from uniorch.tccl.topology import Topology
 
 if TYPE_CHECKING:
@@ -56,8 +56,3 @@ class Group:
 
     def __str__(self) -> str:
         return f"the group of {name_ranks(self.members)}"
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    shown = ", ".join(map(str, ranks[:16])) + (f" and {len(ranks) - 16} more" if len(ranks) > 16 else "")
-    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"

@@ -9,9 +9,9 @@ from typing import Any
 
 from uniorch.tccl.engine import signature
 from uniorch.tccl.engine.call import Call, mismatch
-from uniorch.tccl.engine.group import Group, name_ranks
+from uniorch.tccl.engine.group import Group
 from uniorch.tccl.engine.peer import Peer
-from uniorch.tccl.errors import TcclError
+from uniorch.tccl.errors import TcclError, name_ranks
 
 TICK_SECONDS = 0.2
 ASK_EVERY_SECONDS = 0.5

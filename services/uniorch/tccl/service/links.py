@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 from uniorch.core.errors import UniOrchError
 from uniorch.rpc.channels import AgentAccess, Peers
-from uniorch.tccl.topology import Link, probe_rounds
+from uniorch.tccl.topology import LinkSpeed, probe_rounds
 from uniorch.v1 import hal_pb2
 
 FRESH_SECONDS = 3600.0
@@ -19,13 +19,13 @@ MAX_ROUNDS = 15
 class LinkTable:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._links: dict[frozenset[str], tuple[Link, float]] = {}
+        self._links: dict[frozenset[str], tuple[LinkSpeed, float]] = {}
         self._measuring = asyncio.Lock()
 
-    def among(self, hosts: Collection[str]) -> list[Link]:
+    def among(self, hosts: Collection[str]) -> list[LinkSpeed]:
         return [link for pair, (link, _) in self._links.items() if pair.issubset(hosts)]
 
-    async def measure(self, agents: Mapping[str, AgentAccess], *, refresh: bool = False) -> list[Link]:
+    async def measure(self, agents: Mapping[str, AgentAccess], *, refresh: bool = False) -> list[LinkSpeed]:
         """``agents`` gives each host's agent. No host takes part in two measurements at a time."""
         hosts = sorted(agents)
         async with self._measuring:
@@ -44,5 +44,5 @@ class LinkTable:
             result = await self._peers.agent(a, agents[a]).RunProbe(target)
         except UniOrchError as error:
             raise UniOrchError(f"the link from node '{a}' to node '{b}' does not work: {error}") from None
-        link = Link(a, b, result.latency_seconds, result.bytes_per_second)
+        link = LinkSpeed(a, b, result.latency_seconds, result.bytes_per_second)
         self._links[frozenset((a, b))] = link, time.monotonic()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from uniorch.core.errors import NotFoundError, StaleAttemptError
 from uniorch.rpc.tasks import Signal
-from uniorch.tccl.topology import Link, Rank, Topology, derive_topology
+from uniorch.tccl.topology import LinkSpeed, Rank, Topology, derive_topology
 
 DEFAULT_STALL_SECONDS = 60.0
 # Workers start only once torchrun has loaded torch on every node, which can take minutes from a network file system.
@@ -30,7 +30,7 @@ class RankTables:
         self._by_job: dict[str, RankTable] = {}
         self._removed = Signal()
 
-    def create(self, job_id: str, attempt: int, ranks: Sequence[Rank], links: Iterable[Link]) -> RankTable:
+    def create(self, job_id: str, attempt: int, ranks: Sequence[Rank], links: Iterable[LinkSpeed]) -> RankTable:
         if job_id not in self._by_job or self._by_job[job_id].attempt < attempt:
             due = dict.fromkeys(range(len(ranks)), time.monotonic() + START_SECONDS)
             self._by_job[job_id] = RankTable(attempt, derive_topology(ranks, links), due)

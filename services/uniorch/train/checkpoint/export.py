@@ -20,12 +20,12 @@ from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.job import Job
 from uniorch.core.worker_protocol import load_plan
+from uniorch.device.dtypes import DTYPES
 from uniorch.train.checkpoint.dcp import SavedTensors
 from uniorch.train.checkpoint.manager import BUFFER, read_manifest
 from uniorch.train.checkpoint.safetensors_file import write_safetensors
 from uniorch.train.model.lora import ADAPTER, base_name, is_adapter
 from uniorch.train.parallel.zero_optimizer import WEIGHT
-from uniorch.train.precision import DTYPES
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
 _ADAPTER_CONFIG = "adapter_config.json"

@@ -17,10 +17,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, ScheduleInterleaved1F1B
 
+from uniorch.device.dtypes import DTYPES
 from uniorch.train.data.batch import Microbatch
 from uniorch.train.parallel.model_parts import Part
 from uniorch.train.parallel.rank_layout import Placement
-from uniorch.train.precision import DTYPES
 from uniorch.train.private_api import allow_any_shape, set_receive_buffer, skip_handshakes
 
 _FORWARD, _BACKWARD = 0, 1

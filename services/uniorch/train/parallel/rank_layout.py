@@ -11,7 +11,7 @@ import torch.distributed as dist
 from uniorch.core.chip import backend_of
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.plan import Plan
-from uniorch.train.precision import DTYPES
+from uniorch.device.dtypes import DTYPES
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ from uniorch.core.chip import backend_of
 from uniorch.core.cluster import Device
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.worker_protocol import Measured
+from uniorch.device.dtypes import DTYPES
 from uniorch.train.agent_link import AgentLink
-from uniorch.train.precision import DTYPES
 
 # Long enough to hold several periods of a throttle. The best of a few windows leaves out other processes' bursts.
 WINDOW_SECONDS = 0.15

@@ -21,9 +21,9 @@ from uniorch.core.formats.hub import local_folder
 from uniorch.core.formats.layer_times import LayerTimes, LayerTiming
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.job import Job, Precision
+from uniorch.device.dtypes import DTYPES
 from uniorch.train.agent_link import AgentLink
 from uniorch.train.model.lora import add_adapters
-from uniorch.train.precision import DTYPES
 
 FEW_LAYERS, MORE_LAYERS = 1, 3
 MIN_SECONDS, MIN_PASSES = 0.5, 3

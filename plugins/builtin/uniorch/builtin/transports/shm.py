@@ -21,8 +21,7 @@ from typing import IO
 from uniorch.builtin.transports.shm_link import ShmLink
 from uniorch.tccl.connect import handshake
 from uniorch.tccl.connect.listener import Listener
-from uniorch.tccl.engine.group import name_ranks
-from uniorch.tccl.errors import TcclError
+from uniorch.tccl.errors import TcclError, name_ranks
 from uniorch.tccl.transport import MAX_PAYLOAD_BYTES, Endpoint, Link, Setup, Transport, TransportUnavailableError
 
 FOLDER = "/dev/shm"

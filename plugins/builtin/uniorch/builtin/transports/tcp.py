@@ -14,8 +14,7 @@ from uniorch.builtin.transports.tcp_link import TcpLink
 from uniorch.core.host import network
 from uniorch.tccl.connect import handshake
 from uniorch.tccl.connect.listener import Listener
-from uniorch.tccl.engine.group import name_ranks
-from uniorch.tccl.errors import TcclError
+from uniorch.tccl.errors import TcclError, name_ranks
 from uniorch.tccl.topology import compression_pays
 from uniorch.tccl.transport import Endpoint, Link, Setup, Transport
 
