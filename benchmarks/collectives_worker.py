@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import uniorch.tccl.torch  # noqa: F401
-from uniorch.tccl.bench.__main__ import median_seconds
+from uniorch.tccl.bench.timing import median_seconds
 from uniorch.tccl.launcher import adopt_launcher
 
 KIB, MIB = 1 << 10, 1 << 20

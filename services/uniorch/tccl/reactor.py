@@ -8,36 +8,41 @@ import select
 import socket
 import time
 from collections import deque
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from uniorch.tccl.transport import Link
+from typing import Protocol
 
 SHORTEST_NAP_SECONDS = 20e-6
 LONGEST_NAP_SECONDS = 2e-3
 
 
+class Handler(Protocol):
+    """What the reactor needs of a link."""
+
+    def progress(self) -> None: ...
+
+    def flush(self) -> None: ...
+
+
 class Reactor:
-    """Only :meth:`wake` may be called from a thread other than the one that is driving the links."""
+    """The event loop of all links. Only :meth:`wake` may be called from a thread other than the one that drives it."""
 
     def __init__(self) -> None:
-        self.owing: set[Link] = set()
+        self.owing: set[Handler] = set()
         """Links whose ``flush`` is due before the next sleep."""
-        self.writing: set[Link] = set()
+        self.writing: set[Handler] = set()
         """Links with output left. They are driven even while no call is outstanding."""
-        self.polled: list[Link] = []
+        self.polled: list[Handler] = []
         """Links without a descriptor to sleep on. Their ``progress`` is called between short naps."""
         self.moves = 0
         """Rises whenever a message moves, which is how a pass that achieved nothing is recognised."""
         self._poll = select.poll()
-        self._links: dict[int, Link] = {}
-        self._woken: deque[Link] = deque()
-        self._alarm, self._button = socket.socketpair()
-        self._alarm.setblocking(False)
-        self._button.setblocking(False)
-        self._poll.register(self._alarm, select.POLLIN)
+        self._links: dict[int, Handler] = {}
+        self._woken: deque[Handler] = deque()
+        self._wake_up_reader, self._wake_up_writer = socket.socketpair()
+        self._wake_up_reader.setblocking(False)
+        self._wake_up_writer.setblocking(False)
+        self._poll.register(self._wake_up_reader, select.POLLIN)
 
-    def watch(self, link: Link, descriptor: int, *, writing: bool = False) -> None:
+    def watch(self, link: Handler, descriptor: int, *, writing: bool = False) -> None:
         self._links[descriptor] = link
         self._poll.register(descriptor, select.POLLIN | (select.POLLOUT if writing else 0))
         if writing:
@@ -50,12 +55,12 @@ class Reactor:
             self.writing.discard(self._links.pop(descriptor))
             self._poll.unregister(descriptor)
 
-    def wake(self, link: Link | None = None) -> None:
+    def wake(self, link: Handler | None = None) -> None:
         """Ends the current sleep, and has ``link.progress`` called."""
         if link is not None:
             self._woken.append(link)
-        with contextlib.suppress(OSError):  # Full, so already ringing; or closed.
-            self._button.send(b"!")
+        with contextlib.suppress(OSError):  # Full, so already waking it; or closed.
+            self._wake_up_writer.send(b"!")
 
     def flush(self) -> None:
         while self.owing:
@@ -88,13 +93,13 @@ class Reactor:
             link = self._links.get(descriptor)
             if link is not None:
                 link.progress()
-            elif descriptor == self._alarm.fileno():
-                self._alarm.recv(4096)
+            elif descriptor == self._wake_up_reader.fileno():
+                self._wake_up_reader.recv(4096)
                 while self._woken:
                     self._woken.popleft().progress()
         for link in self.polled:
             link.progress()
 
     def close(self) -> None:
-        self._alarm.close()
-        self._button.close()
+        self._wake_up_reader.close()
+        self._wake_up_writer.close()

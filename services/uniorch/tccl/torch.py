@@ -10,7 +10,7 @@ import torch.distributed as dist
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.tccl.c10d.process_group import TcclProcessGroup
 from uniorch.tccl.connect.bootstrap import Configuration
-from uniorch.tccl.connect.context import Fabric
+from uniorch.tccl.connect.context import Context
 from uniorch.tccl.connect.rendezvous import Rendezvous
 from uniorch.tccl.topology import Topology
 from uniorch.tccl.torch_private import device_types
@@ -42,8 +42,8 @@ def status(group: dist.ProcessGroup | None = None) -> Status:
     group = group or dist.group.WORLD
     if not isinstance(group, TcclProcessGroup):
         raise ValueError('status() needs a group of the "tccl" backend; call init_process_group("tccl") first')
-    connections = group.fabric.connections
-    return Status(connections.topology, dict(connections.transports), dict(group.fabric.counters()))
+    connections = group.context.connections
+    return Status(connections.topology, dict(connections.transports), dict(group.context.counters()))
 
 
 def _create(options: Any, _backend_options: Any) -> TcclProcessGroup:
@@ -51,16 +51,16 @@ def _create(options: Any, _backend_options: Any) -> TcclProcessGroup:
     world = dist.group.WORLD
     members = list(options.global_ranks_in_group)
     if members and isinstance(world, TcclProcessGroup):
-        group = world.fabric.group(options.group_id, members, timeout_seconds)
-        return TcclProcessGroup(options.store, world.fabric, group, owns_fabric=False)
+        group = world.context.group(options.group_id, members, timeout_seconds)
+        return TcclProcessGroup(options.store, world.context, group, owns_context=False)
 
     # The world group; or a subgroup of another backend's world, which has to make links of its own.
     rendezvous = Rendezvous(options.store, options.group_rank, options.group_size, timeout_seconds)
-    fabric = Fabric(
+    context = Context(
         rendezvous, Configuration(None, _configuration.secret, _configuration.plugins) if members else _configuration
     )
-    group = fabric.group(options.group_id, range(options.group_size), timeout_seconds)
-    return TcclProcessGroup(options.store, fabric, group, owns_fabric=True)
+    group = context.group(options.group_id, range(options.group_size), timeout_seconds)
+    return TcclProcessGroup(options.store, context, group, owns_context=True)
 
 
 dist.Backend.register_backend("tccl", _create, extended_api=True, devices=device_types())

@@ -81,7 +81,7 @@ def test_c6_a_wrong_interface_fails_the_start_and_names_the_setting(hosts):
 def lose_the_connection_silently(rank):
     assert summed()
     if rank == 0:
-        connection = dist.group.WORLD.fabric.connections.links[1]._socket
+        connection = dist.group.WORLD.context.connections.links[1]._socket
         theirs, port = connection.getpeername()[1], connection.getsockname()[1]
         rules = "add table inet hole; add chain inet hole in { type filter hook input priority 0; }; "
         rules += f"add rule inet hole in tcp sport {theirs} tcp dport {port} drop"

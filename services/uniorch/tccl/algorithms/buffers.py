@@ -5,14 +5,12 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-import threading
 import weakref
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 import torch
 
-from uniorch.tccl.engine.progress import PROGRESS_THREAD
 from uniorch.tccl.transport import MAX_PAYLOAD_BYTES
 
 MAX_CHUNK_BYTES = 4 * MAX_PAYLOAD_BYTES
@@ -39,7 +37,7 @@ def tensor_of(view: memoryview, dtype: torch.dtype = torch.int8) -> torch.Tensor
     return torch.frombuffer(view, dtype=dtype)
 
 
-class Pool:
+class BufferPool:
     """Chunk-sized host buffers. One comes back when its last view is gone, which may be a link's."""
 
     def __init__(self, pinned: bool) -> None:
@@ -59,12 +57,12 @@ class Pool:
         return memoryview(memory).cast("B")[:size_bytes]
 
 
-scratch = Pool(pinned=False)
+scratch = BufferPool(pinned=False)
 
 
 @functools.cache
-def staging(device_type: str) -> Pool:
-    return Pool(pinned=device_type != "cpu")
+def staging(device_type: str) -> BufferPool:
+    return BufferPool(pinned=device_type != "cpu")
 
 
 class Buffer:
@@ -134,7 +132,9 @@ def synchronize(device: torch.device) -> None:
         torch.get_device_module(device).current_stream(device).synchronize()
 
 
-def after_stream(device: torch.device, steps: Generator[None, None, None]) -> Generator[None, None, None]:
+def after_stream(
+    device: torch.device, steps: Generator[None, None, None], in_progress_thread: Callable[[], bool]
+) -> Generator[None, None, None]:
     """Holds the steps back until what the caller has queued on the device is done, and runs them on a side stream."""
     module = torch.get_device_module(device)
     queued = module.Event()
@@ -144,7 +144,7 @@ def after_stream(device: torch.device, steps: Generator[None, None, None]) -> Ge
         try:
             queued.synchronize()
             while True:
-                if threading.current_thread().name == PROGRESS_THREAD:
+                if in_progress_thread():
                     module.set_device(device)  # Leaving the stream would otherwise open device 0 for this thread.
                 with module.stream(side_stream(device, "staging")):
                     finished = next(steps, True)

@@ -1,7 +1,7 @@
 """Every operation, as steps for the engine. The arguments have been checked, and ranks are the group's own.
 
 No collective ends anywhere before all members are known to be in the same one. Where the data's flow does not show
-that, :func:`patterns.agree` runs beside it.
+that, a barrier runs beside it.
 """
 
 from __future__ import annotations
@@ -10,12 +10,13 @@ from collections.abc import Sequence
 
 import torch
 
-from uniorch.tccl.algorithms import hierarchical as pipeline
-from uniorch.tccl.algorithms import ring_tree as patterns
+from uniorch.tccl.algorithms import hierarchical, ring_tree
 from uniorch.tccl.algorithms.buffers import Buffer, buffer_of, synchronize
-from uniorch.tccl.algorithms.hierarchical import Task
+from uniorch.tccl.algorithms.chunks import Transfer
+from uniorch.tccl.algorithms.operation import Operation
 from uniorch.tccl.engine import signature
-from uniorch.tccl.engine.call import Call, Steps, together
+from uniorch.tccl.engine.barrier import barrier
+from uniorch.tccl.engine.call import Steps, together
 from uniorch.tccl.engine.peer import KEY, NOTHING
 from uniorch.tccl.topology import choose_algorithm
 from uniorch.tccl.transport import MAX_PAYLOAD_BYTES
@@ -23,102 +24,110 @@ from uniorch.tccl.transport import MAX_PAYLOAD_BYTES
 Factor = float | torch.Tensor | None
 
 
-def all_reduce(call: Call, tensor: torch.Tensor, factor: Factor) -> Steps:
+def all_reduce(call: Operation, tensor: torch.Tensor, factor: Factor) -> Steps:
     if factor is not None:
         with torch.inference_mode():
             tensor.mul_(factor)
     group, data = call.group, buffer_of(tensor)
     call.metered = False
     if not data.size_bytes or group.size == 1:
-        yield from patterns.agree(call)
+        yield from barrier(call)
     elif group.flat and choose_algorithm(data.size_bytes, group.size) == "direct":
         view = data.load(0, data.size_bytes)
-        yield from patterns.exchange(call, group.keys[0], range(group.size), view)
+        yield from ring_tree.exchange(call, group.keys[0], range(group.size), view)
         data.save(0, view)
-    elif group.native is not None and group.native.covers("all_reduce", call.reducer):
-        yield from group.native.all_reduce(call, data)
+    elif call.native is not None and call.native.covers("all_reduce", call.reducer):
+        yield from call.native.all_reduce(call, call.reducer, data)
     else:
         if group.has_library:
-            yield from patterns.agree(call)
-        yield from pipeline.run(call, [Task(data.size_bytes, data, data)], pipeline.all_reduce)
-    if call.loans:
-        yield from call.reclaim()
+            yield from barrier(call)
+        yield from hierarchical.run(call, [Transfer(data.size_bytes, data, data)], hierarchical.all_reduce)
+    if call.zero_copy_sends:
+        yield from call.finish_sends()
     data.write_back()
 
 
-def reduce(call: Call, tensor: torch.Tensor, root: int, factor: Factor) -> Steps:
+def reduce(call: Operation, tensor: torch.Tensor, root: int, factor: Factor) -> Steps:
     group, data = call.group, buffer_of(tensor)
     source = data if factor is None else buffer_of(tensor.detach() * factor)
-    if group.native is not None and data.size_bytes and group.native.covers("reduce", call.reducer):
-        yield from group.native.reduce(call, source, data, root)
+    if call.native is not None and data.size_bytes and call.native.covers("reduce", call.reducer):
+        yield from call.native.reduce(call, call.reducer, source, data, root)
     else:
-        yield from _agreed(call, pipeline.run(call, [Task(data.size_bytes, source, data, root)], pipeline.reduce))
+        yield from _with_barrier(
+            call, hierarchical.run(call, [Transfer(data.size_bytes, source, data, root)], hierarchical.reduce)
+        )
     if group.rank == root:
         data.write_back()
 
 
-def broadcast(call: Call, tensor: torch.Tensor, root: int) -> Steps:
+def broadcast(call: Operation, tensor: torch.Tensor, root: int) -> Steps:
     group, data = call.group, buffer_of(tensor)
-    if group.native is not None and data.size_bytes and group.native.covers("broadcast"):
-        yield from group.native.broadcast(call, data, root)
+    if call.native is not None and data.size_bytes and call.native.covers("broadcast"):
+        yield from call.native.broadcast(call, data, root)
     else:
-        yield from _agreed(call, pipeline.run(call, [Task(data.size_bytes, data, data, root)], pipeline.broadcast))
+        yield from _with_barrier(
+            call, hierarchical.run(call, [Transfer(data.size_bytes, data, data, root)], hierarchical.broadcast)
+        )
     if group.rank != root:
         data.write_back()
 
 
-def all_gather(call: Call, outputs: Sequence[torch.Tensor] | torch.Tensor, tensor: torch.Tensor) -> Steps:
+def all_gather(call: Operation, outputs: Sequence[torch.Tensor] | torch.Tensor, tensor: torch.Tensor) -> Steps:
     group = call.group
     whole, parts = _parts(outputs, [tensor.numel()] * group.size)
     source = buffer_of(tensor)
-    if group.native is not None and _even(parts) and group.native.covers("all_gather"):
-        yield from group.native.all_gather(call, whole, parts, source)
+    if call.native is not None and _even(parts) and call.native.covers("all_gather"):
+        yield from call.native.all_gather(call, whole, parts, source)
     else:
         _copy(source, parts[group.rank])
-        tasks = [Task(part.size_bytes, part, part, root) for root, part in enumerate(parts)]
-        yield from _agreed(call, pipeline.run(call, tasks, pipeline.broadcast), implied=_even(parts))
+        transfers = [Transfer(part.size_bytes, part, part, root) for root, part in enumerate(parts)]
+        yield from _with_barrier(call, hierarchical.run(call, transfers, hierarchical.broadcast), implied=_even(parts))
     _write_back(whole, parts)
 
 
 def reduce_scatter(
-    call: Call, output: torch.Tensor, inputs: Sequence[torch.Tensor] | torch.Tensor, factor: Factor
+    call: Operation, output: torch.Tensor, inputs: Sequence[torch.Tensor] | torch.Tensor, factor: Factor
 ) -> Steps:
     group, target = call.group, buffer_of(output)
     if factor is not None:
         inputs = inputs.detach() * factor if isinstance(inputs, torch.Tensor) else [t.detach() * factor for t in inputs]
     whole, parts = _parts(inputs, [output.numel()] * group.size)
-    if group.native is not None and _even(parts) and group.native.covers("reduce_scatter", call.reducer):
-        yield from group.native.reduce_scatter(call, target, whole, parts)
+    if call.native is not None and _even(parts) and call.native.covers("reduce_scatter", call.reducer):
+        yield from call.native.reduce_scatter(call, call.reducer, target, whole, parts)
     else:
-        tasks = [Task(part.size_bytes, part, target, root) for root, part in enumerate(parts)]
-        yield from _agreed(call, pipeline.run(call, tasks, pipeline.reduce), implied=_even(parts))
+        transfers = [Transfer(part.size_bytes, part, target, root) for root, part in enumerate(parts)]
+        yield from _with_barrier(call, hierarchical.run(call, transfers, hierarchical.reduce), implied=_even(parts))
     target.write_back()
 
 
-def gather(call: Call, outputs: Sequence[torch.Tensor], tensor: torch.Tensor, root: int) -> Steps:
+def gather(call: Operation, outputs: Sequence[torch.Tensor], tensor: torch.Tensor, root: int) -> Steps:
     group, source = call.group, buffer_of(tensor)
     if group.rank != root:
-        yield from _agreed(call, _send(call, root, group.keys[0], source))
+        yield from _with_barrier(call, _send(call, root, group.keys[0], source))
         return
     _, parts = _parts(outputs, ())
     _copy(source, parts[root])
-    yield from _agreed(call, together(_receive(call, other, group.keys[0], parts[other]) for other in group.peers))
+    yield from _with_barrier(
+        call, together(_receive(call, other, group.keys[0], parts[other]) for other in group.peers)
+    )
     _write_back(None, parts)
 
 
-def scatter(call: Call, tensor: torch.Tensor, inputs: Sequence[torch.Tensor], root: int) -> Steps:
+def scatter(call: Operation, tensor: torch.Tensor, inputs: Sequence[torch.Tensor], root: int) -> Steps:
     group, target = call.group, buffer_of(tensor)
     if group.rank != root:
-        yield from _agreed(call, _receive(call, root, group.keys[0], target))
+        yield from _with_barrier(call, _receive(call, root, group.keys[0], target))
     else:
         _, parts = _parts(inputs, ())
-        yield from _agreed(call, together(_send(call, other, group.keys[0], parts[other]) for other in group.peers))
+        yield from _with_barrier(
+            call, together(_send(call, other, group.keys[0], parts[other]) for other in group.peers)
+        )
         _copy(parts[root], target)
     target.write_back()
 
 
 def all_to_all(
-    call: Call,
+    call: Operation,
     outputs: Sequence[torch.Tensor] | torch.Tensor,
     output_counts: Sequence[int],
     inputs: Sequence[torch.Tensor] | torch.Tensor,
@@ -129,32 +138,32 @@ def all_to_all(
     _, sources = _parts(inputs, input_counts)
     key = group.keys[0]
     stamps = {count: signature.with_count(call.stamp, count) for count in {*input_counts, *output_counts}}
-    if group.native is not None and group.native.covers("all_to_all"):
+    if call.native is not None and call.native.covers("all_to_all"):
         for other in group.peers:
             yield from call.send(other, key, NOTHING, stamps[input_counts[other]])
         for other in group.peers:
             yield from call.receive(other, key, NOTHING, stamps[output_counts[other]])
-        yield from group.native.all_to_all(call, targets, sources)
+        yield from call.native.all_to_all(call, targets, sources)
     else:
         others = [(group.rank + distance) % group.size for distance in range(1, group.size)]
         sends = [_send(call, other, key, sources[other], stamps[input_counts[other]]) for other in others]
         receives = [_receive(call, other, key, targets[other], stamps[output_counts[other]]) for other in others]
-        yield from _agreed(call, together(sends + receives))
+        yield from _with_barrier(call, together(sends + receives))
         _copy(sources[group.rank], targets[group.rank])
     _write_back(whole, targets)
 
 
-def send(call: Call, tensor: torch.Tensor, rank: int, tag: int) -> Steps:
+def send(call: Operation, tensor: torch.Tensor, rank: int, tag: int) -> Steps:
     """Ends when the receiver has the tensor, so that the sender too learns of a mismatch."""
     group = call.group
     key, receipt = _transfer_keys(call, group.rank, tag)
     yield from _send(call, rank, key, buffer_of(tensor))
     yield from call.receive(rank, receipt, NOTHING)
-    yield from call.reclaim()
+    yield from call.finish_sends()
     del group.peers[rank].channels[key], group.peers[rank].channels[receipt]
 
 
-def receive(call: Call, tensor: torch.Tensor, rank: int | None, tag: int) -> Steps:
+def receive(call: Operation, tensor: torch.Tensor, rank: int | None, tag: int) -> Steps:
     """Without a ``rank``, takes the first tensor that any member sends with this tag."""
     group, target = call.group, buffer_of(tensor)
     keys = {other: _transfer_keys(call, other, tag) for other in (group.peers if rank is None else [rank])}
@@ -172,7 +181,7 @@ def receive(call: Call, tensor: torch.Tensor, rank: int | None, tag: int) -> Ste
     del peer.channels[key], peer.channels[receipt]
 
 
-def _first_sender(call: Call, keys: dict[int, tuple[bytes, bytes]]) -> int | None:
+def _first_sender(call: Operation, keys: dict[int, tuple[bytes, bytes]]) -> int | None:
     for other, (key, _) in keys.items():
         channel = call.group.peers[other].channels.get(key)
         if channel is not None and channel.arrived and not channel.claimed:
@@ -180,29 +189,29 @@ def _first_sender(call: Call, keys: dict[int, tuple[bytes, bytes]]) -> int | Non
     return None
 
 
-def _transfer_keys(call: Call, sender: int, tag: int) -> tuple[bytes, bytes]:
-    context = call.group.context + 2 * sender
-    return KEY.pack((context + 1) % 2**64, tag), KEY.pack((context + 2) % 2**64, tag)
+def _transfer_keys(call: Operation, sender: int, tag: int) -> tuple[bytes, bytes]:
+    base = call.group.id + 2 * sender
+    return KEY.pack((base + 1) % 2**64, tag), KEY.pack((base + 2) % 2**64, tag)
 
 
-def _agreed(call: Call, steps: Steps, implied: bool = False) -> Steps:
-    """``implied`` says that every rank hears from every other anyway."""
+def _with_barrier(call: Operation, steps: Steps, implied: bool = False) -> Steps:
+    """The steps, with a barrier before or beside them, unless one is ``implied``: every rank hears from all."""
     if call.group.has_library:  # A native library would hang or crash on a mismatch, so it must not see one.
-        yield from patterns.agree(call)
+        yield from barrier(call)
         yield from steps
     elif implied:
         yield from steps
     else:
-        yield from together((patterns.agree(call), steps))
-    yield from call.reclaim()
+        yield from together((barrier(call), steps))
+    yield from call.finish_sends()
 
 
-def _send(call: Call, rank: int, key: bytes, source: Buffer, stamp: bytes = b"") -> Steps:
+def _send(call: Operation, rank: int, key: bytes, source: Buffer, stamp: bytes = b"") -> Steps:
     for start in range(0, source.size_bytes or 1, MAX_PAYLOAD_BYTES):
         yield from call.send(rank, key, source.load(start, min(start + MAX_PAYLOAD_BYTES, source.size_bytes)), stamp)
 
 
-def _receive(call: Call, rank: int, key: bytes, target: Buffer, stamp: bytes = b"") -> Steps:
+def _receive(call: Operation, rank: int, key: bytes, target: Buffer, stamp: bytes = b"") -> Steps:
     for start in range(0, target.size_bytes or 1, MAX_PAYLOAD_BYTES):
         view = target.blank(start, min(start + MAX_PAYLOAD_BYTES, target.size_bytes))
         yield from call.receive(rank, key, view, stamp)

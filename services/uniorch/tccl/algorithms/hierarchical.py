@@ -1,4 +1,4 @@
-"""Takes chunks through three phases: reduce inside each island, cross the bridge once, spread inside each island.
+"""Hierarchical collectives: reduce inside each island, cross the bridge once, broadcast inside each island.
 
 Chunks run in several lanes at once, so the phases overlap. Each island's ranks take turns to own a chunk, and the
 owners do its bridging.
@@ -6,47 +6,26 @@ owners do its bridging.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Sequence
 
-from uniorch.tccl.algorithms import ring_tree as patterns
-from uniorch.tccl.algorithms.buffers import MAX_CHUNK_BYTES, Buffer, scratch
-from uniorch.tccl.engine.call import Call, Steps, together
+from uniorch.tccl.algorithms import ring_tree
+from uniorch.tccl.algorithms.buffers import scratch
+from uniorch.tccl.algorithms.chunks import Chunk, Transfer, cut_chunks
+from uniorch.tccl.algorithms.operation import Operation
+from uniorch.tccl.engine.call import Steps, together
 from uniorch.tccl.engine.group import MAX_LANES, Group
 from uniorch.tccl.engine.peer import NOTHING
-from uniorch.tccl.topology import Algorithm, choose_algorithm
-from uniorch.tccl.transport import MAX_PAYLOAD_BYTES
 
-MIN_CHUNK_BYTES = 64 << 10
 MIN_LANES = 2
-ALIGNMENT_BYTES = 64
 
 
-class Task(NamedTuple):
-    """A whole tensor to take from ``source`` to ``target``. An all-reduce has no ``root``."""
-
-    size_bytes: int
-    source: Buffer
-    target: Buffer
-    root: int | None = None
-
-
-class Chunk(NamedTuple):
-    task: Task
-    start: int
-    stop: int
-    turn: int
-    """Its place among all the chunks of the call."""
-    key: bytes
-    bridge: Algorithm
-
-
-def run(call: Call, tasks: Sequence[Task], process: Callable[[Call, Chunk], Steps]) -> Steps:
+def run(call: Operation, transfers: Sequence[Transfer], process: Callable[[Operation, Chunk], Steps]) -> Steps:
     group = call.group
-    lanes = min(MAX_LANES, max(MIN_LANES, 2 * group.widest, len(tasks)))
-    chunks = list(_cut(group, tasks, lanes))
-    if group.native is not None:
-        group.native.plan(call, len(chunks), lanes, both_phases=process is all_reduce)
+    lanes = min(MAX_LANES, max(MIN_LANES, 2 * group.widest, len(transfers)))
+    chunks = list(cut_chunks(group, transfers, lanes))
+    if call.native is not None:
+        both_phases = process is all_reduce and call.native.reduces(call.reducer)
+        call.native.schedule(len(chunks), lanes, both_phases)
 
     def lane(first: int) -> Steps:
         for chunk in chunks[first::lanes]:
@@ -57,24 +36,24 @@ def run(call: Call, tasks: Sequence[Task], process: Callable[[Call, Chunk], Step
     return together(lane(first) for first in range(min(lanes, len(chunks))))
 
 
-def all_reduce(call: Call, chunk: Chunk) -> Steps:
-    group, target = call.group, chunk.task.target
+def all_reduce(call: Operation, chunk: Chunk) -> Steps:
+    group, target = call.group, chunk.transfer.target
     owners = _owners(group, chunk)
     owner = owners[group.island_index[group.rank]]
     total = target.blank(chunk.start, chunk.stop) if owner == group.rank else NOTHING
     total = yield from _reduce_inside(call, chunk, owner, total)
     if owner == group.rank:
         if len(owners) > 1:
-            yield from patterns.all_reduce(call, chunk.key, owners, total)
+            yield from ring_tree.all_reduce(call, chunk.key, owners, total)
         else:
             call.reducer.conclude(total, group.size)
         target.save(chunk.start, total)
-    yield from _spread_inside(call, chunk, owner, total)
+    yield from _broadcast_inside(call, chunk, owner, total)
 
 
-def reduce(call: Call, chunk: Chunk) -> Steps:
+def reduce(call: Operation, chunk: Chunk) -> Steps:
     """Leaves every source as it was."""
-    group, (_, _, target, root) = call.group, chunk.task
+    group, (_, _, target, root) = call.group, chunk.transfer
     assert root is not None
     owners = _owners(group, chunk)
     owner = owners[group.island_index[group.rank]]
@@ -84,7 +63,7 @@ def reduce(call: Call, chunk: Chunk) -> Steps:
         out = scratch.take(chunk.stop - chunk.start) if owner == group.rank else NOTHING
     total = yield from _reduce_inside(call, chunk, owner, out)
     if owner == group.rank and len(owners) > 1:
-        total = yield from patterns.reduce(call, chunk.key, owners, group.island_index[root], chunk.bridge, total, out)
+        total = yield from ring_tree.reduce(call, chunk.key, owners, group.island_index[root], chunk.bridge, total, out)
     if root == group.rank:
         if total is not out:
             out[:] = total
@@ -92,9 +71,9 @@ def reduce(call: Call, chunk: Chunk) -> Steps:
         target.save(chunk.start, out)
 
 
-def broadcast(call: Call, chunk: Chunk) -> Steps:
+def broadcast(call: Operation, chunk: Chunk) -> Steps:
     """The root reads its target, and every other rank writes to its own."""
-    group, (_, _, target, root) = call.group, chunk.task
+    group, (_, _, target, root) = call.group, chunk.transfer
     assert root is not None
     owners = _owners(group, chunk)
     owner = owners[group.island_index[group.rank]]
@@ -102,19 +81,19 @@ def broadcast(call: Call, chunk: Chunk) -> Steps:
     if owner == group.rank:
         data = (target.load if root == group.rank else target.blank)(chunk.start, chunk.stop)
         if len(owners) > 1:
-            yield from patterns.broadcast(call, chunk.key, owners, group.island_index[root], chunk.bridge, data)
+            yield from ring_tree.broadcast(call, chunk.key, owners, group.island_index[root], chunk.bridge, data)
         if root != group.rank:
             target.save(chunk.start, data)
-    yield from _spread_inside(call, chunk, owner, data)
+    yield from _broadcast_inside(call, chunk, owner, data)
 
 
-def _reduce_inside(call: Call, chunk: Chunk, owner: int, out: memoryview) -> Generator[None, None, memoryview]:
+def _reduce_inside(call: Operation, chunk: Chunk, owner: int, out: memoryview) -> Generator[None, None, memoryview]:
     """Returns the island's total to the owner: in ``out``, or in the source if the island has one rank."""
     group = call.group
-    if group.native is not None and group.native.reduces(call.reducer):
-        yield from group.native.reduce_chunk(call, chunk, owner, out)
+    if call.native is not None and call.native.reduces(call.reducer):
+        yield from call.native.reduce_chunk(call, call.reducer, chunk, owner, out)
         return out
-    total = chunk.task.source.load(chunk.start, chunk.stop)
+    total = chunk.transfer.source.load(chunk.start, chunk.stop)
     if owner != group.rank:
         yield from call.send(owner, chunk.key, total)
         return NOTHING
@@ -125,10 +104,10 @@ def _reduce_inside(call: Call, chunk: Chunk, owner: int, out: memoryview) -> Gen
     return total
 
 
-def _spread_inside(call: Call, chunk: Chunk, owner: int, data: memoryview) -> Steps:
-    group, target = call.group, chunk.task.target
-    if group.native is not None:
-        yield from group.native.spread_chunk(call, chunk, owner)
+def _broadcast_inside(call: Operation, chunk: Chunk, owner: int, data: memoryview) -> Steps:
+    group, target = call.group, chunk.transfer.target
+    if call.native is not None:
+        yield from call.native.broadcast_chunk(call, chunk, owner)
     elif owner == group.rank:
         for other in group.island:
             if other != owner:
@@ -142,30 +121,6 @@ def _spread_inside(call: Call, chunk: Chunk, owner: int, data: memoryview) -> St
 def _owners(group: Group, chunk: Chunk) -> list[int]:
     """One rank of each island, in ring order. A root owns all of its island's chunks."""
     owners = [island[chunk.turn % len(island)] for island in group.islands]
-    if chunk.task.root is not None:
-        owners[group.island_index[chunk.task.root]] = chunk.task.root
+    if chunk.transfer.root is not None:
+        owners[group.island_index[chunk.transfer.root]] = chunk.transfer.root
     return owners
-
-
-def _cut(group: Group, tasks: Sequence[Task], lanes: int) -> Iterator[Chunk]:
-    """Interleaves the tasks' chunks, so that all roots are busy at once."""
-    islands = len(group.islands)
-    if group.has_library:
-        chunk_bytes = MAX_CHUNK_BYTES
-    elif tasks[0].root is None:
-        chunk_bytes = min(MAX_CHUNK_BYTES, MAX_PAYLOAD_BYTES * islands)  # The ring cuts it into a piece per island.
-    else:
-        chunk_bytes = MAX_PAYLOAD_BYTES
-    longest_bytes = max(task.size_bytes for task in tasks)
-    if tasks[0].root is None:
-        share_bytes = -(-longest_bytes // (group.widest * ALIGNMENT_BYTES)) * ALIGNMENT_BYTES
-        chunk_bytes = min(chunk_bytes, max(MIN_CHUNK_BYTES, share_bytes))
-    bridge = choose_algorithm(longest_bytes, islands)
-    turn = 0
-    for start in range(0, longest_bytes, chunk_bytes):
-        for task in tasks:
-            if start < task.size_bytes:
-                yield Chunk(
-                    task, start, min(start + chunk_bytes, task.size_bytes), turn, group.keys[turn % lanes], bridge
-                )
-                turn += 1

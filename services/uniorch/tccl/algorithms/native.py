@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import queue
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 
 import torch
 
 from uniorch.tccl.adapter import CollectiveAdapter, Communicator, Membership
-from uniorch.tccl.algorithms import ring_tree as patterns
 from uniorch.tccl.algorithms.buffers import Buffer, side_stream, synchronize, tensor_of
-from uniorch.tccl.algorithms.hierarchical import Chunk
+from uniorch.tccl.algorithms.chunks import Chunk
 from uniorch.tccl.algorithms.reduction import Reducer, average
+from uniorch.tccl.engine.barrier import barrier
 from uniorch.tccl.engine.call import Call, Steps
 from uniorch.tccl.engine.group import Group
+from uniorch.tccl.engine.native_thread import NativeThread
 from uniorch.tccl.errors import TcclError
 
 # Types that hold every value of another, so that reducing in them and converting back gives the right answer.
@@ -31,36 +30,6 @@ CONVERTED_BYTES = 8 << 20
 BLAME_GRACE_SECONDS = 1.0
 
 
-class NativeThread:
-    """The one thread that enters native libraries. HCCL requires that, and it keeps the engine free to watch peers."""
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Future[None]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name="tccl-native", daemon=True)
-        self._thread.start()
-
-    def submit(self, job: Callable[[], object]) -> Future[None]:
-        future: Future[None] = Future()
-        self._jobs.put((job, future))
-        return future
-
-    def close(self, timeout_seconds: float) -> None:
-        self._jobs.put(None)
-        self._thread.join(timeout_seconds)
-
-    def _work(self) -> None:
-        with torch.inference_mode():
-            while (item := self._jobs.get()) is not None:
-                job, future = item
-                if future.set_running_or_notify_cancel():
-                    try:
-                        job()
-                        future.set_result(None)
-                    except Exception as error:
-                        future.set_exception(error)
-                del item, job, future
-
-
 class NativeIsland:
     """This rank's island within one group. The communicator is made at its first use."""
 
@@ -71,7 +40,7 @@ class NativeIsland:
         self._thread = thread
         self._device = torch.device(adapter.device())
         self._communicator: Communicator | None = None
-        self._chunks = self._lanes = self._next_ticket = 0
+        self._chunks = self._lanes = self._next_sequence = 0
         self._both_phases = False
 
     def reduces(self, reducer: Reducer) -> bool:
@@ -82,31 +51,29 @@ class NativeIsland:
         alone = len(self._group.islands) == 1
         return alone and collective in self.adapter.collectives and (reducer is None or self.reduces(reducer))
 
-    def plan(self, call: Call, chunks: int, lanes: int, both_phases: bool) -> None:
-        """Lanes reach the library in any order, so each of their calls gets a ticket that all members agree on."""
-        self._chunks, self._lanes, self._next_ticket = chunks, lanes, 0
-        self._both_phases = both_phases and self.reduces(call.reducer)
+    def schedule(self, chunks: int, lanes: int, both_phases: bool) -> None:
+        """Lanes reach the library in any order, so each of their calls gets a sequence number, alike on all members."""
+        self._chunks, self._lanes, self._next_sequence = chunks, lanes, 0
+        self._both_phases = both_phases
 
-    def reduce_chunk(self, call: Call, chunk: Chunk, owner: int, out: memoryview) -> Steps:
+    def reduce_chunk(self, call: Call, reducer: Reducer, chunk: Chunk, owner: int, out: memoryview) -> Steps:
         def job(library: Communicator) -> None:
-            work = self._widened(call.reducer, chunk.task.source.part(chunk.start, chunk.stop), copy=True)
-            library.reduce(work, self._group.island.index(owner), _native_op(call.reducer))
+            work = self._widened(reducer, chunk.transfer.source.part(chunk.start, chunk.stop), copy=True)
+            library.reduce(work, self._group.island.index(owner), _native_op(reducer))
             if owner == self._group.rank:
-                tensor_of(out, call.reducer.dtype).copy_(work)
+                tensor_of(out, reducer.dtype).copy_(work)
 
-        spreads_before = max(0, chunk.turn - self._lanes + 1) if self._both_phases else 0
-        return self._run(call, job, chunk.turn + spreads_before)
+        broadcasts_before = max(0, chunk.turn - self._lanes + 1) if self._both_phases else 0
+        return self._run(call, job, chunk.turn + broadcasts_before)
 
-    def spread_chunk(self, call: Call, chunk: Chunk, owner: int) -> Steps:
+    def broadcast_chunk(self, call: Call, chunk: Chunk, owner: int) -> Steps:
         def job(library: Communicator) -> None:
-            self._broadcast(library, chunk.task.target.part(chunk.start, chunk.stop), owner)
+            self._broadcast(library, chunk.transfer.target.part(chunk.start, chunk.stop), owner)
 
         reductions_before = min(chunk.turn + self._lanes, self._chunks) if self._both_phases else 0
         return self._run(call, job, chunk.turn + reductions_before)
 
-    def all_reduce(self, call: Call, data: Buffer) -> Steps:
-        reducer = call.reducer
-
+    def all_reduce(self, call: Call, reducer: Reducer, data: Buffer) -> Steps:
         def job(library: Communicator) -> None:
             whole = _flat(data)
             # All members must make the same calls, so where this rank's tensor lies has no say in the cut.
@@ -116,22 +83,22 @@ class NativeIsland:
                 library.all_reduce(work, _native_op(reducer))
                 self._conclude(reducer, work, part)
 
-        return self._run_agreed(call, job)
+        return self._run_after_barrier(call, job)
 
-    def reduce(self, call: Call, source: Buffer, target: Buffer, root: int) -> Steps:
+    def reduce(self, call: Call, reducer: Reducer, source: Buffer, target: Buffer, root: int) -> Steps:
         def job(library: Communicator) -> None:
             for part, out in zip(
                 _flat(source).split(CONVERTED_BYTES), _flat(target).split(CONVERTED_BYTES), strict=True
             ):
-                work = self._widened(call.reducer, part, copy=root != self._group.rank)
-                library.reduce(work, root, _native_op(call.reducer))
+                work = self._widened(reducer, part, copy=root != self._group.rank)
+                library.reduce(work, root, _native_op(reducer))
                 if root == self._group.rank:
-                    self._conclude(call.reducer, work, out)
+                    self._conclude(reducer, work, out)
 
-        return self._run_agreed(call, job)
+        return self._run_after_barrier(call, job)
 
     def broadcast(self, call: Call, data: Buffer, root: int) -> Steps:
-        return self._run_agreed(call, lambda library: self._broadcast(library, _flat(data), root))
+        return self._run_after_barrier(call, lambda library: self._broadcast(library, _flat(data), root))
 
     def all_gather(self, call: Call, whole: Buffer | None, parts: Sequence[Buffer], source: Buffer) -> Steps:
         def job(library: Communicator) -> None:
@@ -141,16 +108,18 @@ class NativeIsland:
             if not direct:
                 _distribute(output, parts)
 
-        return self._run_agreed(call, job)
+        return self._run_after_barrier(call, job)
 
-    def reduce_scatter(self, call: Call, target: Buffer, whole: Buffer | None, parts: Sequence[Buffer]) -> Steps:
+    def reduce_scatter(
+        self, call: Call, reducer: Reducer, target: Buffer, whole: Buffer | None, parts: Sequence[Buffer]
+    ) -> Steps:
         def job(library: Communicator) -> None:
-            work = self._widened(call.reducer, self._joined(parts) if whole is None else _flat(whole), copy=False)
+            work = self._widened(reducer, self._joined(parts) if whole is None else _flat(whole), copy=False)
             output = work.new_empty(len(work) // len(parts))
-            library.reduce_scatter(output, work, _native_op(call.reducer))
-            self._conclude(call.reducer, output, _flat(target))
+            library.reduce_scatter(output, work, _native_op(reducer))
+            self._conclude(reducer, output, _flat(target))
 
-        return self._run_agreed(call, job)
+        return self._run_after_barrier(call, job)
 
     def all_to_all(self, call: Call, targets: Sequence[Buffer], sources: Sequence[Buffer]) -> Steps:
         def job(library: Communicator) -> None:
@@ -159,7 +128,7 @@ class NativeIsland:
             library.all_to_all(output, output_counts, self._joined(sources), counts)
             _distribute(output, targets)
 
-        return self._run_agreed(call, job)
+        return self._run_after_barrier(call, job)
 
     def close(self) -> None:
         def job() -> None:
@@ -169,11 +138,11 @@ class NativeIsland:
 
         self._thread.submit(job)
 
-    def _run_agreed(self, call: Call, job: Callable[[Communicator], None]) -> Steps:
-        yield from patterns.agree(call)
-        yield from self._run(call, job, self._next_ticket)
+    def _run_after_barrier(self, call: Call, job: Callable[[Communicator], None]) -> Steps:
+        yield from barrier(call)
+        yield from self._run(call, job, self._next_sequence)
 
-    def _run(self, call: Call, job: Callable[[Communicator], None], ticket: int) -> Steps:
+    def _run(self, call: Call, job: Callable[[Communicator], None], sequence: int) -> Steps:
         def enter() -> None:
             if self._device.type != "cpu":
                 module = torch.get_device_module(self._device)
@@ -184,9 +153,9 @@ class NativeIsland:
             job(self._communicator)
             synchronize(self._device)
 
-        while self._next_ticket != ticket:
+        while self._next_sequence != sequence:
             yield
-        self._next_ticket += 1
+        self._next_sequence += 1
         call.moved()
         future = self._thread.submit(enter)
         future.add_done_callback(lambda _: call.reactor.wake())

@@ -9,30 +9,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Generator, Sequence
 
-from uniorch.tccl.engine.call import Call, Steps
-from uniorch.tccl.engine.group import AGREEMENT_LANE
-from uniorch.tccl.engine.peer import NOTHING
+from uniorch.tccl.algorithms.operation import Operation
+from uniorch.tccl.engine.call import Steps
 from uniorch.tccl.topology import Algorithm, choose_algorithm
 
-DIRECT_AGREEMENT_MAX_RANKS = 4
 
-
-def agree(call: Call) -> Steps:
-    """Ends once every member is known to be in the same call."""
-    group = call.group
-    key = group.keys[AGREEMENT_LANE]
-    if group.size <= DIRECT_AGREEMENT_MAX_RANKS:
-        for other in group.peers:
-            yield from call.send(other, key, NOTHING)
-        for other in group.peers:
-            yield from call.receive(other, key, NOTHING)
-        return
-    for doubling in range((group.size - 1).bit_length()):
-        yield from call.send((group.rank + 2**doubling) % group.size, key, NOTHING)
-        yield from call.receive((group.rank - 2**doubling) % group.size, key, NOTHING)
-
-
-def all_reduce(call: Call, key: bytes, parties: Sequence[int], data: memoryview) -> Steps:
+def all_reduce(call: Operation, key: bytes, parties: Sequence[int], data: memoryview) -> Steps:
     """In place, up to the final result. ``parties`` are in ring order.
 
     A link may still be reading what was sent, so a total is concluded before it is passed on, never after.
@@ -49,7 +31,7 @@ def all_reduce(call: Call, key: bytes, parties: Sequence[int], data: memoryview)
         yield from broadcast(call, key, parties, 0, algorithm, data)
 
 
-def exchange(call: Call, key: bytes, parties: Sequence[int], data: memoryview) -> Steps:
+def exchange(call: Operation, key: bytes, parties: Sequence[int], data: memoryview) -> Steps:
     """Everyone sends everything to everyone, and adds it all up in the order of ``parties``."""
     me, combine = call.group.rank, call.reducer.combine
     mine = memoryview(bytearray(data))
@@ -57,23 +39,29 @@ def exchange(call: Call, key: bytes, parties: Sequence[int], data: memoryview) -
         if party != me:
             yield from call.send(party, key, mine)
     if parties[1] == me:  # The first two operands are at hand together, which saves a copy.
-        parcel = yield from call.take(parties[0], key)
-        combine(parcel.payload, data, data)
-        parcel.release()
+        message = yield from call.take(parties[0], key)
+        combine(message.payload, data, data)
+        message.release()
     elif parties[0] != me:
         yield from call.receive(parties[0], key, data)
     for party in parties[2:] if parties[1] == me else parties[1:]:
         if party == me:
             combine(data, mine, data)
         else:
-            parcel = yield from call.take(party, key)
-            combine(data, parcel.payload, data)
-            parcel.release()
+            message = yield from call.take(party, key)
+            combine(data, message.payload, data)
+            message.release()
     call.reducer.conclude(data, call.group.size)
 
 
 def reduce(
-    call: Call, key: bytes, parties: Sequence[int], root: int, algorithm: Algorithm, total: memoryview, out: memoryview
+    call: Operation,
+    key: bytes,
+    parties: Sequence[int],
+    root: int,
+    algorithm: Algorithm,
+    total: memoryview,
+    out: memoryview,
 ) -> Generator[None, None, memoryview]:
     """Combines towards ``parties[root]``. Writes to ``out`` only, and returns ``out``, or ``total`` on a leaf."""
     parent, children = relatives(algorithm, len(parties), root, parties.index(call.group.rank))
@@ -86,7 +74,7 @@ def reduce(
 
 
 def broadcast(
-    call: Call, key: bytes, parties: Sequence[int], root: int, algorithm: Algorithm, data: memoryview
+    call: Operation, key: bytes, parties: Sequence[int], root: int, algorithm: Algorithm, data: memoryview
 ) -> Steps:
     parent, children = relatives(algorithm, len(parties), root, parties.index(call.group.rank))
     if parent is not None:
@@ -112,7 +100,7 @@ def relatives(algorithm: Algorithm, count: int, root: int, place: int) -> tuple[
     )
 
 
-def _ring(call: Call, key: bytes, parties: Sequence[int], data: memoryview) -> Steps:
+def _ring(call: Operation, key: bytes, parties: Sequence[int], data: memoryview) -> Steps:
     count, place = len(parties), parties.index(call.group.rank)
     after, before = parties[(place + 1) % count], parties[place - 1]
     items, width = len(data) // call.item_bytes, call.item_bytes

@@ -7,10 +7,6 @@ from collections.abc import Sequence
 
 import torch
 
-from uniorch.tccl.engine import signature
-
-DTYPE_NAMES = {getattr(torch, name): name for name in signature.DTYPES if name and hasattr(torch, name)}
-
 
 def one(tensors: Sequence[torch.Tensor] | torch.Tensor) -> torch.Tensor:
     if isinstance(tensors, torch.Tensor):
@@ -18,19 +14,6 @@ def one(tensors: Sequence[torch.Tensor] | torch.Tensor) -> torch.Tensor:
     if len(tensors) != 1:
         raise ValueError(f"TCCL takes one tensor per rank, but got {len(tensors)}; run one process per device")
     return tensors[0]
-
-
-def dtype_name(tensors: Sequence[torch.Tensor]) -> str:
-    """The type that all the tensors share."""
-    dtype = tensors[0].dtype
-    for tensor in tensors:
-        if tensor.dtype is not dtype:
-            raise TypeError(f"the tensors of one collective must share a type, but got {dtype} and {tensor.dtype}")
-        if tensor.layout is not torch.strided or tensor.is_meta:
-            raise TypeError("TCCL takes dense tensors that hold data; convert a sparse one with to_dense()")
-    if dtype not in DTYPE_NAMES:
-        raise TypeError(f"TCCL does not carry {dtype}; view the tensor as torch.uint8")
-    return DTYPE_NAMES[dtype]
 
 
 def rank_in(size: int, rank: int, what: str) -> int:
@@ -62,8 +45,3 @@ def split_counts(tensor: torch.Tensor, rows: Sequence[int], size: int, what: str
             f"the {what}'s split sizes {list(rows)} must be {size} counts that add up to its {length} rows"
         )
     return [count * math.prod(tensor.shape[1:]) for count in rows]
-
-
-def shares(counts: Sequence[int]) -> int:
-    """What the stamp says about a split: 0 for an even one."""
-    return 0 if len(set(counts)) == 1 else signature.digest(list(counts))

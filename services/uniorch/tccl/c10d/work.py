@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from uniorch.tccl.engine import signature
 from uniorch.tccl.engine.call import Call
-from uniorch.tccl.engine.progress import Engine
+from uniorch.tccl.engine.progress import ProgressEngine
 from uniorch.tccl.errors import TcclError
 
 
@@ -54,7 +54,7 @@ _callbacks = _Callbacks()
 class TcclWork(dist.Work):
     _future: torch.futures.Future[list[torch.Tensor]] | None = None
 
-    def __init__(self, engine: Engine, call: Call, outputs: list[torch.Tensor]) -> None:
+    def __init__(self, engine: ProgressEngine, call: Call, outputs: list[torch.Tensor]) -> None:
         dist.Work.__init__(self)
         self._engine = engine
         self.call = call

@@ -12,24 +12,26 @@ import numpy as np
 import torch.distributed as dist
 
 from uniorch.tccl.adapter import Membership
-from uniorch.tccl.algorithms import ring_tree as patterns
-from uniorch.tccl.algorithms.native import NativeIsland, NativeThread
 from uniorch.tccl.connect import bootstrap
 from uniorch.tccl.connect.rendezvous import Rendezvous
 from uniorch.tccl.engine import signature
+from uniorch.tccl.engine.barrier import barrier
 from uniorch.tccl.engine.call import Call, Steps, together
 from uniorch.tccl.engine.group import Group
-from uniorch.tccl.engine.progress import CLOSE_GRACE_SECONDS, Engine
+from uniorch.tccl.engine.native_thread import NativeThread
+from uniorch.tccl.engine.progress import CLOSE_GRACE_SECONDS, ProgressEngine
 from uniorch.tccl.errors import TcclError
 from uniorch.tccl.reactor import Reactor
 from uniorch.tccl.transport import SMALL_PAYLOAD_BYTES
 
 PREFLIGHT_BYTES = 2 * SMALL_PAYLOAD_BYTES  # Enough to take a transport's path for large payloads.
 
-_open: set[Fabric] = set()
+_open: set[Context] = set()
 
 
-class Fabric:
+class Context:
+    """This rank's connections to all others, and the engine that drives them. Making it connects and checks them."""
+
     def __init__(self, rendezvous: Rendezvous, configuration: bootstrap.Configuration) -> None:
         self.rank = rendezvous.rank
         self.closed = False
@@ -41,8 +43,8 @@ class Fabric:
             self._reactor.close()
             raise
         self._store = rendezvous.store
-        self.engine = Engine(self.rank, self.connections.links, self._reactor)
-        self._native_thread = NativeThread() if self.connections.adapter else None
+        self.engine = ProgressEngine(self.rank, self.connections.links, self._reactor)
+        self.native_thread = NativeThread() if self.connections.adapter else None
         _open.add(self)
         # Registered last, so that it runs before a native library's own handler shuts that library down.
         atexit.register(self.close)
@@ -55,33 +57,33 @@ class Fabric:
     def group(self, name: str, members: Sequence[int], timeout_seconds: float) -> Group:
         identity = name, tuple(members)
         self._names[identity] += 1  # torch may reuse the name of a group that was destroyed.
-        context = signature.digest(identity, self._names[identity])
-        topology, adapter = self.connections.topology, self.connections.adapter
-        group = Group(context, members, members.index(self.rank), self.engine.peers, topology, timeout_seconds)
-        if adapter is not None and self._native_thread is not None and len(group.island) > 1:
-            membership = Membership(
-                rank=group.island.index(group.rank),
-                cards=tuple(self.connections.adapter_cards[members[index]] for index in group.island),
-                store=dist.PrefixStore(f"native/{context}/{group.island[0]}", self._store),
-                address=topology.ranks[self.rank].address,
-                timeout_seconds=timeout_seconds,
-                global_ranks=tuple(members[index] for index in group.island),
-                name=f"tccl_{context:x}_{group.island[0]}",
-            )
-            group.native = NativeIsland(group, adapter, membership, self._native_thread)
-            group.queue = "native"  # Native calls block, so all groups must reach them in the program's order.
+        group_id = signature.digest(identity, self._names[identity])
+        topology = self.connections.topology
+        group = Group(group_id, members, members.index(self.rank), self.engine.peers, topology, timeout_seconds)
         self.engine.watchdog.add(group)
         return group
+
+    def membership(self, group: Group) -> Membership:
+        """What a native library needs in order to join this rank's island within the group."""
+        global_ranks = tuple(group.members[index] for index in group.island)
+        return Membership(
+            rank=group.island.index(group.rank),
+            cards=tuple(self.connections.adapter_cards[rank] for rank in global_ranks),
+            store=dist.PrefixStore(f"native/{group.id}/{group.island[0]}", self._store),
+            address=self.connections.topology.ranks[self.rank].address,
+            timeout_seconds=group.timeout_seconds,
+            global_ranks=global_ranks,
+            name=f"tccl_{group.id:x}_{group.island[0]}",
+        )
 
     def release(self, group: Group) -> None:
         """Frees what a subgroup holds, after the collectives that it has outstanding."""
 
         def steps() -> Steps:
-            if group.native is not None:
-                group.native.close()
+            group.close_library()
             for peer, key in itertools.product(group.peers.values(), group.keys):
                 peer.channels.pop(key, None)
-            self.engine.watchdog.groups.pop(group.context, None)
+            self.engine.watchdog.groups.pop(group.id, None)
             yield from ()
 
         if self.engine.running:
@@ -98,11 +100,10 @@ class Fabric:
             return
         self._mark_closed()
         self.engine.close()
-        if self._native_thread is not None:
+        if self.native_thread is not None:
             for group in self.engine.watchdog.groups.values():
-                if group.native is not None:
-                    group.native.close()
-            self._native_thread.close(CLOSE_GRACE_SECONDS)
+                group.close_library()
+            self.native_thread.close(CLOSE_GRACE_SECONDS)
         for endpoint in self.connections.endpoints:
             endpoint.close()
         self._reactor.close()
@@ -121,7 +122,7 @@ class Fabric:
     def _preflight(self, size: int, timeout_seconds: float) -> None:
         """Sends known values over every link, so that one that hangs or garbles fails now and by name."""
         group = self.group("preflight", range(size), timeout_seconds)
-        call = Call(group, self._reactor, 1, signature.stamp(1, "preflight"), group.context)
+        call = Call(group, self._reactor, 1, signature.stamp(1, "preflight"), group.id)
 
         def check(other: int) -> Steps:
             yield from call.send(other, group.keys[0], _pattern(self.rank, other))
@@ -136,7 +137,7 @@ class Fabric:
 
         def steps() -> Steps:
             yield from together(check(other) for other in group.peers)
-            yield from patterns.agree(call)
+            yield from barrier(call)
 
         call.steps = steps()
         self.engine.submit(call)
@@ -150,8 +151,8 @@ def _pattern(sender: int, receiver: int) -> memoryview:
 
 
 def _forget_all() -> None:
-    for fabric in [*_open]:
-        fabric.forget()
+    for context in [*_open]:
+        context.forget()
 
 
 os.register_at_fork(after_in_child=_forget_all)

@@ -21,7 +21,7 @@ LONGEST_NAP_SECONDS = 0.05
 class Rendezvous:
     """The store outlives a process group, and under torchrun also a restart, so old keys may be lying in it.
 
-    Each start therefore works under a fresh name. Rank 0 picks it, and hands it out against each rank's fresh ticket.
+    Each start therefore works under a fresh name. Rank 0 picks it, and hands it out against each rank's fresh nonce.
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout_seconds: float) -> None:
@@ -59,16 +59,16 @@ class Rendezvous:
         return [entry["value"] for entry in entries]
 
     def _ask_for_name(self) -> str:
-        ticket = secrets.token_hex(8)
+        nonce = secrets.token_hex(8)
         try:
-            self._lobby.set(f"ticket/{self.rank}", ticket)
-            self._lobby.wait([f"name/{ticket}"], timedelta(seconds=self.timeout_seconds))
-            return self._lobby.get(f"name/{ticket}").decode()
+            self._lobby.set(f"ticket/{self.rank}", nonce)
+            self._lobby.wait([f"name/{nonce}"], timedelta(seconds=self.timeout_seconds))
+            return self._lobby.get(f"name/{nonce}").decode()
         except RuntimeError as error:
             raise TcclError(f"rank 0 did not join within {self.timeout_seconds:g} s", [0]) from error
 
     def _admit(self, keys: list[str]) -> None:
-        """Answers tickets, old ones too, until every rank has written its key under the new name."""
+        """Answers nonces, old ones too, until every rank has written its key under the new name."""
         self._admitting = False
         started, outside = time.monotonic(), list(range(1, self.size))
         while outside := [rank for rank in outside if not self.store.check([keys[rank]])]:

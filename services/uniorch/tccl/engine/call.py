@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Generator, Hashable, Iterable
-from typing import TYPE_CHECKING
 
 from uniorch.tccl.engine import signature
 from uniorch.tccl.engine.group import Group
@@ -17,17 +16,16 @@ from uniorch.tccl.errors import TcclError
 from uniorch.tccl.reactor import Reactor
 from uniorch.tccl.transport import MAX_PAYLOAD_BYTES, Parcel
 
-if TYPE_CHECKING:
-    from uniorch.tccl.algorithms.reduction import Reducer
-
 Steps = Generator[None, None, None]
 
 
 class Call:
-    """``number`` counts the group's collectives from 1, and is 0 for a send or receive."""
+    """One rank's part in a collective, send or receive.
+
+    ``number`` counts the group's collectives from 1, and is 0 for a send or receive.
+    """
 
     steps: Steps
-    reducer: Reducer
     item_bytes = 1
     metered = True
     """Whether messages use up credit. An algorithm that waits for an answer to each chunk needs none."""
@@ -36,7 +34,8 @@ class Call:
     receiving = False
     error: TcclError | None = None
     source_rank: int | None = None
-    loans: dict[Peer, int] | None = None
+    zero_copy_sends: dict[Peer, int] | None = None
+    """For each link that still reads this call's memory, the count of ``returned`` at which it has finished."""
     timeout_seconds: float | None = None
     watched = True
     """Whether the deadline runs. For a send or receive it starts when somebody waits."""
@@ -55,7 +54,7 @@ class Call:
         peer = self.group.peers[rank]
         link, envelope = peer.link, key + (stamp or self.stamp)
         channel = peer.channels[key] if self.metered else None
-        for part in _fragments(data):
+        for part in fragments(data):
             while (channel is not None and channel.credit_bytes <= 0) or not link.send(envelope, part, self.item_bytes):
                 self.waiting_for.add(peer)
                 yield
@@ -63,8 +62,8 @@ class Call:
                 channel.credit_bytes -= len(part) + MESSAGE_COST_BYTES
             self.moved()
         if link.lent > link.returned:
-            self.loans = self.loans or {}
-            self.loans[peer] = link.lent
+            self.zero_copy_sends = self.zero_copy_sends or {}
+            self.zero_copy_sends[peer] = link.lent
 
     def take(
         self, rank: int, key: bytes, stamp: bytes = b"", target: memoryview | None = None
@@ -80,34 +79,27 @@ class Call:
                     yield
             finally:
                 channel.target = None
-        parcel = channel.arrived.popleft()
-        if parcel.envelope != expected:
-            parcel.release()
-            raise mismatch(self.group, expected[KEY_BYTES:], peer, parcel.envelope[KEY_BYTES:])
+        message = channel.arrived.popleft()
+        if message.envelope != expected:
+            message.release()
+            raise mismatch(self.group, expected[KEY_BYTES:], peer, message.envelope[KEY_BYTES:])
         if self.metered:
-            peer.credit(key, channel, len(parcel.payload))
+            peer.credit(key, channel, len(message.payload))
         self.moved()
-        return parcel
+        return message
 
     def receive(self, rank: int, key: bytes, into: memoryview, stamp: bytes = b"") -> Steps:
-        for part in _fragments(into):
-            parcel = yield from self.take(rank, key, stamp, part)
-            if part and parcel.payload is not part:
-                part[:] = parcel.payload
-            parcel.release()
+        for part in fragments(into):
+            message = yield from self.take(rank, key, stamp, part)
+            if part and message.payload is not part:
+                part[:] = message.payload
+            message.release()
 
-    def accumulate(self, rank: int, key: bytes, total: memoryview, out: memoryview) -> Steps:
-        """Sets ``out`` to ``total`` combined with what the peer sends. The two may be the same memory."""
-        for left, result in zip(_fragments(total), _fragments(out), strict=True):
-            parcel = yield from self.take(rank, key)
-            self.reducer.combine(left, parcel.payload, result)
-            parcel.release()
-
-    def reclaim(self) -> Steps:
+    def finish_sends(self) -> Steps:
         """Waits until no link reads this call's tensors any more."""
-        if self.loans:
+        if self.zero_copy_sends:
             self.reactor.flush()
-            for peer, mark in self.loans.items():
+            for peer, mark in self.zero_copy_sends.items():
                 while peer.link.returned < mark:
                     self.waiting_for.add(peer)
                     yield
@@ -154,7 +146,8 @@ def mismatch(group: Group, mine: bytes, peer: Peer, theirs: bytes) -> TcclError:
     )
 
 
-def _fragments(data: memoryview) -> Iterable[memoryview]:
+def fragments(data: memoryview) -> Iterable[memoryview]:
+    """The views, one for each message, in which ``data`` travels."""
     if len(data) <= MAX_PAYLOAD_BYTES:
         return (data,)
     return (data[start : start + MAX_PAYLOAD_BYTES] for start in range(0, len(data), MAX_PAYLOAD_BYTES))

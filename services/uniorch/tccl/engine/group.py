@@ -2,39 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from uniorch.tccl.engine.peer import KEY, Peer
 from uniorch.tccl.errors import TcclError, name_ranks
 from uniorch.tccl.topology import Topology
 
-if TYPE_CHECKING:
-    from uniorch.tccl.algorithms.native import NativeIsland
-
 MAX_LANES = 16
-AGREEMENT_LANE = MAX_LANES
+BARRIER_LANE = MAX_LANES
 
 
 class Group:
-    """Making one costs no communication. ``members`` holds global ranks; every other rank here is an index into it."""
+    """A group of ranks, as the engine sees it. Making one costs no communication.
+
+    ``members`` holds global ranks; every other rank here is an index into it. ``id`` is the same on all members.
+    """
 
     def __init__(
         self,
-        context: int,
+        id: int,
         members: Sequence[int],
         rank: int,
         peers: Mapping[int, Peer],
         topology: Topology,
         timeout_seconds: float,
     ) -> None:
-        self.context = context
+        self.id = id
         self.members = tuple(members)
         self.rank = rank
         self.size = len(members)
         self.timeout_seconds = timeout_seconds
         self.peers = {index: peers[member] for index, member in enumerate(members) if index != rank}
-        self.keys = [KEY.pack(context, lane) for lane in range(AGREEMENT_LANE + 1)]
+        self.keys = [KEY.pack(id, lane) for lane in range(BARRIER_LANE + 1)]
 
         index_of = {member: index for index, member in enumerate(members)}
         found = topology.islands_of(members)
@@ -44,8 +43,9 @@ class Group:
         self.widest = max(len(island) for island in self.islands)
         self.has_library = any(island.library and len(island.ranks) > 1 for island in found)
         self.flat = not self.has_library and (len(self.islands) == 1 or self.widest == 1)
-        self.native: NativeIsland | None = None
-        self.queue: Hashable = context
+        self.close_library: Callable[[], None] = lambda: None
+        """Frees what a native library holds for this group."""
+        self.queue: Hashable = id
 
         self.submitted = 0
         self.started = 0

@@ -12,7 +12,7 @@ from uniorch.tccl.reactor import Reactor
 from uniorch.tccl.transport import ENVELOPE_BYTES, MAX_PAYLOAD_BYTES, Link, Parcel
 
 # An envelope is a channel's key and then the call's stamp.
-KEY = struct.Struct("<Qi")  # context, lane
+KEY = struct.Struct("<Qi")  # the group's id, lane
 KEY_BYTES = KEY.size
 WINDOW_BYTES = 4 * MAX_PAYLOAD_BYTES
 MESSAGE_COST_BYTES = 512
@@ -44,7 +44,7 @@ class Channels(dict[bytes, Channel]):
 
 
 class Peer:
-    """Another rank. Notices are the small JSON messages by which ranks report on calls and take their leave."""
+    """Another rank. Notices are the small JSON messages by which ranks report on calls and close their links."""
 
     def __init__(
         self, rank: int, link: Link, reactor: Reactor, on_notice: Callable[[Peer, dict[str, Any]], None]
@@ -52,25 +52,26 @@ class Peer:
         self.rank = rank
         self.link = link
         self.channels = Channels()
-        self.farewell: str | None = None
+        self.closed: str | None = None
+        """Set once it has said that it is closing. It follows "rank N", like a link's failure."""
         self._reactor = reactor
         self._on_notice = on_notice
         link.start(self)
 
     @property
     def gone(self) -> str | None:
-        return self.farewell or self.link.failure
+        return self.closed or self.link.failure
 
-    def deliver(self, parcel: Parcel) -> None:
+    def deliver(self, message: Parcel) -> None:
         self._reactor.moves += 1
-        key = parcel.envelope[:KEY_BYTES]
+        key = message.envelope[:KEY_BYTES]
         if key == _CREDIT_KEY:
-            _, credited, amount_bytes = _CREDIT.unpack(parcel.envelope)
+            _, credited, amount_bytes = _CREDIT.unpack(message.envelope)
             self.channels[credited].credit_bytes += amount_bytes
-        elif parcel.envelope == _NOTICE:
-            self._on_notice(self, json.loads(bytes(parcel.payload)))
+        elif message.envelope == _NOTICE:
+            self._on_notice(self, json.loads(bytes(message.payload)))
         else:
-            self.channels[key].arrived.append(parcel)
+            self.channels[key].arrived.append(message)
 
     def destination(self, envelope: bytes, size_bytes: int) -> memoryview | None:
         channel = self.channels.get(envelope[:KEY_BYTES])

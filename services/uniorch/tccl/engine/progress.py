@@ -33,13 +33,12 @@ LOST_CORE_SECONDS = 1e-3
 LOST_CORE_PAUSE = 128
 MAX_SPIN_PAUSE = 64
 CLOSE_GRACE_SECONDS = 5.0
-PROGRESS_THREAD = "tccl-progress"
 
 log = logging.getLogger(__name__)
 
 
-class Engine:
-    """Calls with the same ``queue`` run in the order of submission. All others run at once."""
+class ProgressEngine:
+    """The queues of outstanding calls. Calls with the same ``queue`` run in order, and all others at once."""
 
     def __init__(self, rank: int, links: Mapping[int, Link], reactor: Reactor) -> None:
         self.rank = rank
@@ -49,17 +48,20 @@ class Engine:
         self._submitted: deque[Call] = deque()
         self._queues: dict[Hashable, deque[Call]] = {}
         self._driver = threading.Lock()
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stopped: TcclError | None = None
         self._closing = False
         self._tick_at = 0.0
         self._spin_pause = self._spins_to_skip = 0
-        self._thread = threading.Thread(target=self._progress, name=PROGRESS_THREAD, daemon=True)
+        self._thread = threading.Thread(target=self._progress, name="tccl-progress", daemon=True)
         self._thread.start()
 
     @property
     def running(self) -> bool:
         return self._stopped is None
+
+    def in_progress_thread(self) -> bool:
+        return threading.current_thread() is self._thread
 
     def submit(self, call: Call) -> None:
         """Queues a call. It runs once the caller waits for it or hands it over."""
@@ -73,7 +75,7 @@ class Engine:
         if self._driver.locked():
             self.reactor.wake()
         else:
-            self._bell.put(None)
+            self._wake_ups.put(None)
 
     def abort(self, group: Group, error: TcclError) -> None:
         def steps() -> Steps:
@@ -97,7 +99,7 @@ class Engine:
             finally:
                 self._driver.release()
                 if self._has_work():
-                    self._bell.put(None)
+                    self._wake_ups.put(None)
             return
         finished = threading.Lock()
         finished.acquire()
@@ -107,7 +109,7 @@ class Engine:
         finished.acquire(timeout=min(timeout_seconds, threading.TIMEOUT_MAX))
 
     def close(self) -> None:
-        """Gives outstanding collectives and unacknowledged messages a bounded time, and takes leave of the peers."""
+        """Gives outstanding collectives and unacknowledged messages a bounded time, and tells the peers."""
         if self._stopped is None:
             for call in [
                 *self._submitted.copy(),
@@ -118,7 +120,7 @@ class Engine:
                     if not call.done:
                         break
         self._closing = True
-        self._bell.put(None)
+        self._wake_ups.put(None)
         self.reactor.wake()
         self._thread.join(CLOSE_GRACE_SECONDS)
         if self._driver.acquire(timeout=CLOSE_GRACE_SECONDS):
@@ -142,7 +144,7 @@ class Engine:
     def _progress(self) -> None:
         while not self._closing and self._stopped is None:
             with contextlib.suppress(queue.Empty):
-                self._bell.get(timeout=TICK_SECONDS)
+                self._wake_ups.get(timeout=TICK_SECONDS)
             while not self._closing and self._stopped is None and self._driver.acquire(blocking=False):
                 try:
                     self._drive(None, math.inf)

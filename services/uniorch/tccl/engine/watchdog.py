@@ -36,10 +36,11 @@ class _Roll:
 
 
 class Watchdog:
-    """A stalled call shows its stamp to the ranks that it waits for, and near its deadline to the whole group.
+    """The deadlines of calls, and the failures of groups.
 
-    The stamp exposes a mismatch in which nobody sends. The answers tell a frozen rank from one that is busy elsewhere,
-    and both from one that is only stuck behind them.
+    A stalled call shows its stamp to the ranks that it waits for, and near its deadline to the whole group. The stamp
+    exposes a mismatch in which nobody sends. The answers tell a frozen rank from one that is busy elsewhere, and both
+    from one that is only stuck behind them.
     """
 
     def __init__(self) -> None:
@@ -51,9 +52,9 @@ class Watchdog:
         self._ticked_at = time.monotonic()
 
     def add(self, group: Group) -> None:
-        self.groups[group.context] = group
-        if group.context in self._early_failures:
-            group.failure, group.failed_from = self._early_failures.pop(group.context)
+        self.groups[group.id] = group
+        if group.id in self._early_failures:
+            group.failure, group.failed_from = self._early_failures.pop(group.id)
 
     def fail(self, group: Group, error: TcclError, number: int) -> None:
         """Dooms the group, here and at every other member."""
@@ -61,9 +62,7 @@ class Watchdog:
             group.failure, group.failed_from = error, number or group.started + 1
             self.last_failure = str(error)[:MAX_REASON_CHARACTERS]
             for peer in group.peers.values():
-                peer.notify(
-                    abort=group.context, number=group.failed_from, why=self.last_failure, ranks=error.ranks[:64]
-                )
+                peer.notify(abort=group.id, number=group.failed_from, why=self.last_failure, ranks=error.ranks[:64])
 
     def on_notice(self, peer: Peer, notice: dict[str, Any]) -> None:
         if "ask" in notice:
@@ -85,9 +84,7 @@ class Watchdog:
             elif group.failure is None or notice["number"] < group.failed_from:
                 group.failure, group.failed_from = failure
         elif "farewell" in notice:
-            peer.farewell = "has left the job" + (
-                f" after an error ({notice['farewell']})" if notice["farewell"] else ""
-            )
+            peer.closed = "has left the job" + (f" after an error ({notice['farewell']})" if notice["farewell"] else "")
             peer.link.flush()
 
     def verdict(self, call: Call) -> TcclError | None:
@@ -131,7 +128,7 @@ class Watchdog:
             for peer in everyone if closing else call.waiting_for:
                 roll = self._rolls.setdefault(peer, _Roll())
                 roll.asked_at = roll.asked_at or now
-                peer.notify(ask=group.context, number=call.number, stamp=call.stamp.hex())
+                peer.notify(ask=group.id, number=call.number, stamp=call.stamp.hex())
         return None
 
     def _overdue(self, call: Call, concerned: list[Peer], timeout_seconds: float, now: float) -> TcclError:
@@ -142,7 +139,7 @@ class Watchdog:
         absent = [
             peer
             for peer in concerned
-            if peer not in silent and rolls[peer].started.get(group.context, 0) < (call.number or float("inf"))
+            if peer not in silent and rolls[peer].started.get(group.id, 0) < (call.number or float("inf"))
         ]
         findings = [(peer, peer.gone or "does not answer: it is frozen or cut off") for peer in silent]
         findings += [(peer, "is alive but has not made the matching call") for peer in absent]
@@ -155,7 +152,7 @@ class Watchdog:
 
 
 def _died(peer: Peer) -> bool:
-    return peer.link.failure is not None and peer.farewell is None
+    return peer.link.failure is not None and peer.closed is None
 
 
 def _lost(call: Call, peers: list[Peer]) -> TcclError:

@@ -95,10 +95,10 @@ class ShmLink(Link):
             if slot == _NO_MESSAGE:
                 self._free[:0] = [index for index in range(len(self._slots)) if given_back >> index & 1]
                 continue
-            parcel = self._held[slot] = _SlotParcel(envelope, self._slots[slot][:size_bytes])
-            parcel.link, parcel.slot = self, slot
+            message = self._held[slot] = _SlotParcel(envelope, self._slots[slot][:size_bytes])
+            message.link, message.slot = self, slot
             self._reactor.owing.add(self)
-            self.inbox.deliver(parcel)
+            self.inbox.deliver(message)
         self._unread = data[position:]
 
     def take_over(self, slot: int) -> None:
@@ -112,11 +112,11 @@ class ShmLink(Link):
         if len(self._free) + len(self._held) < len(self._slots):
             return
         if not self._free:
-            for parcel in [*self._held.values()][-self._share :]:
-                parcel.payload = memoryview(bytearray(parcel.payload))
-                self._free.append(parcel.slot)
-                del self._held[parcel.slot]
-                parcel.slot = _INLINE
+            for message in [*self._held.values()][-self._share :]:
+                message.payload = memoryview(bytearray(message.payload))
+                self._free.append(message.slot)
+                del self._held[message.slot]
+                message.slot = _INLINE
             self._reactor.moves += 1
         self._give_back()
 

@@ -258,7 +258,7 @@ class TcpLink(Link):
         header, payload = frame
         if header.sequence not in (0, self._received + 1) or not self.returned <= header.acknowledged <= self._sent:
             raise CorruptFrameError("the frame is out of sequence")
-        parcel = self._parcel(header, payload) if header.sequence else None
+        message = self._message(header, payload) if header.sequence else None
         self.returned = header.acknowledged
         while self._unacknowledged and self._unacknowledged[0].sequence <= header.acknowledged:
             self._unacknowledged.popleft()
@@ -268,11 +268,11 @@ class TcpLink(Link):
             )
             self._resuming, self._waiting = False, self._unacknowledged.copy()
             self._write()
-        if parcel is not None:
+        if message is not None:
             self._received += 1
             if header.flags & ACKNOWLEDGE or self._received - self._told >= ACKNOWLEDGE_EVERY:
                 self._reactor.owing.add(self)
-            self.inbox.deliver(parcel)
+            self.inbox.deliver(message)
 
     def _place(self, header: Header) -> memoryview:
         self._buffer = None
@@ -287,7 +287,7 @@ class TcpLink(Link):
         self._buffer = self._take_buffer()
         return self._buffer[: header.wire_bytes]
 
-    def _parcel(self, header: Header, payload: memoryview) -> Parcel:
+    def _message(self, header: Header, payload: memoryview) -> Parcel:
         buffer = self._buffer
         if header.flags & COMPRESSED:
             packed, payload = payload, memoryview(bytearray(header.message_bytes))
@@ -295,9 +295,9 @@ class TcpLink(Link):
             if buffer is not None:
                 self._pool.append(buffer)
         elif buffer is not None:
-            parcel = _PooledParcel(header.envelope, payload)
-            parcel.buffer, parcel.pool = buffer, self._pool
-            return parcel
+            message = _PooledParcel(header.envelope, payload)
+            message.buffer, message.pool = buffer, self._pool
+            return message
         return Parcel(header.envelope, payload)
 
     def _take_buffer(self) -> memoryview:
