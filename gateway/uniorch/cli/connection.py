@@ -23,6 +23,8 @@ CaOption = Annotated[Path | None, typer.Option(metavar="FILE", help="The head's 
 
 @dataclass(frozen=True)
 class Connection:
+    """The gateway's address and a caller's credentials, as flags."""
+
     address: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="The gateway; else UNIORCH_ADDRESS.")] = None
     token_file: TokenFileOption = None
     ca: CaOption = None

@@ -21,6 +21,8 @@ from uniorch.rpc.convert import work_from_message
 
 
 class RoutedCall(Call):
+    """A call with its route, which can be forwarded."""
+
     refused_by = ""
 
     def __init__(

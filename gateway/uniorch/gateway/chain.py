@@ -34,7 +34,10 @@ class Steps(NamedTuple):
 
 
 class Chain:
-    """``path`` must exist if it is given. The default file may appear later."""
+    """The filters in force, reloaded when their file changes.
+
+    ``path`` must exist if it is given. The default file may appear later.
+    """
 
     def __init__(self, plugins: Plugins, state_folder: Path, path: Path | None = None) -> None:
         self._kinds: dict[str, type[Filter]] = {each.name: each for each in plugins.collect("uniorch_gateway_filters")}

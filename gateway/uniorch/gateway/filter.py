@@ -21,7 +21,10 @@ NOBODY = Caller("", "", "viewer")
 
 
 class FilterOptions(Settings):
-    """A filter sees only the calls of these ``methods`` and ``teams``; empty stands for all."""
+    """A filter's keys in the config file.
+
+    A filter sees only the calls of these ``methods`` and ``teams``; empty stands for all.
+    """
 
     enabled: bool = True
     methods: Annotated[tuple[str, ...], Listed] = ()
@@ -59,7 +62,10 @@ class Call(ABC):
 
 
 class Outcome(NamedTuple):
-    """``code`` is the name of a gRPC status. ``refused_by`` names a filter, or is "authentication"."""
+    """How a call ended.
+
+    ``code`` is the name of a gRPC status. ``refused_by`` names a filter, or is "authentication".
+    """
 
     code: str
     details: str
@@ -68,7 +74,9 @@ class Outcome(NamedTuple):
 
 
 class Filter:
-    """Override any of the three methods. They run on the gateway's event loop, so they must not block.
+    """A stage that every matching call passes.
+
+    Override any of the three methods. They run on the gateway's event loop, so they must not block.
 
     A reload keeps a filter whose options are unchanged. A call ends with the filters that it began with.
     """

@@ -33,7 +33,10 @@ log = logging.getLogger(__name__)
 
 
 class Proxy:
-    """``unary`` and ``stream`` serve the status page too. They raise gRPC's errors as well as UniOrch's."""
+    """The handler of every routed call.
+
+    ``unary`` and ``stream`` serve the status page too. They raise gRPC's errors as well as UniOrch's.
+    """
 
     def __init__(self, access: Access, chain: Chain, upstream: Upstream) -> None:
         self.access, self.chain, self.upstream, self.counts = access, chain, upstream, Counts()

@@ -15,7 +15,10 @@ AGENT_METHODS = ("RegisterNode", "ReportHeartbeats")
 
 @dataclass(frozen=True, eq=False)
 class Route:
-    """``backend`` is the name under which the state folder knows the service's address."""
+    """A method, and the service that owns it.
+
+    ``backend`` is the name under which the state folder knows the service's address.
+    """
 
     name: str
     service: str

@@ -1,4 +1,7 @@
-"""The client library. docs/sdk.md describes it; the names below are all of its public surface."""
+"""The client library. docs/sdk.md describes it; the names below are all of its public surface.
+
+It imports only ``core``, ``rpc`` and the protos, and never torch.
+"""
 
 from uniorch.core.cluster import Device
 from uniorch.core.errors import (

@@ -51,7 +51,10 @@ class MpiAdapter(CollectiveAdapter):
 
 
 class MpiCommunicator(Communicator):
-    """Uses the non-blocking calls, since the blocking ones spin on a core and cannot be interrupted."""
+    """An island's collectives on an MPI communicator.
+
+    Uses the non-blocking calls, since the blocking ones spin on a core and cannot be interrupted.
+    """
 
     def __init__(self, communicator: Any) -> None:
         self._mpi = runtime().mpi

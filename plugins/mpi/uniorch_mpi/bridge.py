@@ -81,7 +81,10 @@ class _PooledParcel(Parcel):
 
 
 class MpiLink(Link):
-    """Large messages pass through a few reused buffers, so an RDMA library registers that memory only once."""
+    """A link over MPI's point-to-point messages.
+
+    Large messages pass through a few reused buffers, so an RDMA library registers that memory only once.
+    """
 
     def __init__(self, communicator: Any, place: int, pool: deque[np.ndarray], setup: Setup) -> None:
         super().__init__()

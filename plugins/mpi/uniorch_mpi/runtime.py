@@ -16,7 +16,10 @@ _LAUNCHER_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK")
 
 @dataclass
 class Runtime:
-    """``world`` tells one mpiexec's processes from another's, which have no communicator in common."""
+    """The MPI library as this process has it.
+
+    ``world`` tells one mpiexec's processes from another's, which have no communicator in common.
+    """
 
     mpi: Any
     world: str

@@ -17,7 +17,10 @@ _DEVICE_HEAPS = (1, 2)
 
 @dataclass(frozen=True)
 class Gpu:
-    """``address`` is the PCI address. The partitions of one GPU differ in its last digit."""
+    """A GPU or a partition of one, as the kernel's driver lists it.
+
+    ``address`` is the PCI address. The partitions of one GPU differ in its last digit.
+    """
 
     address: str
     uuid: str

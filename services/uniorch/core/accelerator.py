@@ -22,7 +22,10 @@ TOOL_SECONDS = 20
 
 
 class AcceleratorBackend(ChipBackend):
-    """A subclass discovers devices, sets their mask, and says which index a worker's torch has for each."""
+    """The base of an accelerator's chip backend.
+
+    A subclass discovers devices, sets their mask, and says which index a worker's torch has for each.
+    """
 
     device_type: str
     """torch's name: "cuda", "npu", ..."""

@@ -24,6 +24,8 @@ def checked_team(name: str) -> str:
 
 @dataclass(frozen=True)
 class Caller:
+    """A user, with the team and role of their token."""
+
     user: str
     team: str
     role: Role

@@ -35,7 +35,10 @@ class Health:
 
 @dataclass(frozen=True)
 class Memory:
-    """``allocated_bytes`` and ``peak_bytes`` count this process's tensors, and are None where nothing counts them."""
+    """A device's memory and its use.
+
+    ``allocated_bytes`` and ``peak_bytes`` count this process's tensors, and are None where nothing counts them.
+    """
 
     total_bytes: int
     free_bytes: int

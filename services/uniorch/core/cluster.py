@@ -73,7 +73,9 @@ class Device:
 
 @dataclass(frozen=True)
 class Node:
-    """``address`` is the agent's endpoint and ``data_address`` the workers' host. A described node has neither.
+    """A machine and its devices.
+
+    ``address`` is the agent's endpoint and ``data_address`` the workers' host. A described node has neither.
 
     ``network_gbps`` is 0 where nobody declared it.
     """
@@ -116,7 +118,10 @@ class DeviceSpec(Settings):
 
 
 class NodeSpec(Settings):
-    """``python`` maps a chip backend's name to the interpreter that has that vendor's torch."""
+    """A cluster file's entry for one or more nodes.
+
+    ``python`` maps a chip backend's name to the interpreter that has that vendor's torch.
+    """
 
     name: Annotated[str, AfterValidator(checked_node_name)]
     count: Annotated[Whole, Field(ge=1, le=MAX_DEVICES)] = 1

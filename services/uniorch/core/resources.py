@@ -18,7 +18,10 @@ Word = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 
 
 class Scheduling(Settings):
-    """``mixed`` and ``preemptible`` default to true for a training job, and to false for a script."""
+    """What a job asks of the scheduler.
+
+    ``mixed`` and ``preemptible`` default to true for a training job, and to false for a script.
+    """
 
     devices: Devices | None = None
     min_devices: Devices | None = None
@@ -50,7 +53,7 @@ class Scheduling(Settings):
 
 
 class Script(Settings):
-    """``upload`` is the id of the archive that holds its working folder."""
+    """A job that is a user's own command. ``upload`` is the id of the archive that holds its working folder."""
 
     model_config = ConfigDict(str_strip_whitespace=False)
 

@@ -64,7 +64,10 @@ class Demand:
 
 @dataclass(frozen=True)
 class Quota:
-    """A team is sure of ``share`` devices of a chip type. It may borrow idle ones up to ``limit``, if there is one."""
+    """A team's right to one chip type.
+
+    A team is sure of ``share`` devices of a chip type. It may borrow idle ones up to ``limit``, if there is one.
+    """
 
     share: int = 0
     limit: int | None = None
@@ -72,7 +75,9 @@ class Quota:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """``capacity`` counts held devices too. ``chips`` names each kind's chip type, where that is not the kind itself.
+    """The fleet and its unfinished jobs at one moment.
+
+    ``capacity`` counts held devices too. ``chips`` names each kind's chip type, where that is not the kind itself.
 
     ``quotas`` is by team and chip type. ``memory`` is that of the previous decision, and None after a restart.
     """
@@ -105,7 +110,10 @@ class Decision:
 
 
 class Policy(ABC):
-    """``decide`` is a pure function: whatever it needs to remember goes into the decision's ``memory``."""
+    """A scheduling policy.
+
+    ``decide`` is a pure function: whatever it needs to remember goes into the decision's ``memory``.
+    """
 
     name: str
     # It is simulated under Gavel's rules unless the user says otherwise.

@@ -31,12 +31,17 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Fallback:
+    """What the chip lacks, and what is used instead."""
+
     wanted: str
     used: str
 
 
 class Chip:
-    """``device`` is for torch, and ``info`` describes it. Each entry of ``fallbacks`` was logged as a warning once."""
+    """This process's device.
+
+    ``device`` is for torch, and ``info`` describes it. Each entry of ``fallbacks`` was logged as a warning once.
+    """
 
     def __init__(self, info: Device, backend: ChipBackend) -> None:
         self.device = backend.attach(info)

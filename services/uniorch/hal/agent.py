@@ -29,7 +29,7 @@ MAX_SETTLED_ATTEMPTS = 16
 
 
 class Agent:
-    """``folder`` holds the devices' locks and the scripts' working folders."""
+    """One node's devices and attempts. ``folder`` holds the devices' locks and the scripts' working folders."""
 
     def __init__(
         self,

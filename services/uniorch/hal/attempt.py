@@ -43,7 +43,10 @@ BATCH_SECONDS = 0.05
 
 
 class Attempt:
-    """``heard`` holds when each rank last spoke. An attempt is ``settled`` once the head has taken note of its end."""
+    """This node's part of one attempt at a job.
+
+    ``heard`` holds when each rank last spoke. An attempt is ``settled`` once the head has taken note of its end.
+    """
 
     def __init__(self, order: Order, node: str, throttles: Mapping[str, float]) -> None:
         self.order, self._node = order, node

@@ -35,7 +35,10 @@ _known: dict[tuple[str, str], tuple[Environment, set[str], float]] = {}
 
 
 class Interpreters:
-    """``pythons`` maps a backend's name to a path. Else ``UNIORCH_PYTHON_<NAME>`` does, else it is the agent's own."""
+    """The Python of each chip backend.
+
+    ``pythons`` maps a backend's name to a path. Else ``UNIORCH_PYTHON_<NAME>`` does, else it is the agent's own.
+    """
 
     def __init__(self, backends: Mapping[str, ChipBackend], pythons: Mapping[str, str] | None = None) -> None:
         self.backends = backends

@@ -19,7 +19,10 @@ MAX_EMBEDDED_NODES = 16
 
 @dataclass(frozen=True)
 class Inventory:
-    """``throttles`` stays in the agent: the planner must measure a slow device like any other."""
+    """The devices that this node offers.
+
+    ``throttles`` stays in the agent: the planner must measure a slow device like any other.
+    """
 
     node: Node
     throttles: Mapping[str, float]

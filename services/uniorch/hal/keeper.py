@@ -33,6 +33,8 @@ _ENDING_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 
 
 class Keeper:
+    """The parent of a command, and of its orphans."""
+
     def __init__(self, orders: dict[str, Any]) -> None:
         # Orphans become our children instead of init's, so not even a daemon can slip away.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

@@ -18,7 +18,9 @@ from uniorch.core.worker_protocol import DEVICE_VARIABLE, Assignment
 
 @dataclass(frozen=True)
 class Order:
-    """``devices`` are all of the job's, in rank order. The ranks meet at ``address`` and ``port``.
+    """The head's request to start one node's workers.
+
+    ``devices`` are all of the job's, in rank order. The ranks meet at ``address`` and ``port``.
 
     The first node opens that port, and is given none. ``own_address`` is where this node's ranks listen.
     """

@@ -27,7 +27,10 @@ log = logging.getLogger(__name__)
 
 
 class Overlays(fabric_pb2_grpc.FabricAgentServiceServicer):
-    """It stores nothing: the overlays end with the agent, and the head has them rebuilt when the agent is back."""
+    """The teams' networks on this node.
+
+    It stores nothing: the overlays end with the agent, and the head has them rebuilt when the agent is back.
+    """
 
     def __init__(self, node_name: str, plugins: Plugins) -> None:
         self._node, self._plugins = node_name, plugins

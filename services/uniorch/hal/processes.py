@@ -27,7 +27,9 @@ _PERSONAL_VARIABLES = ("XDG_", "HF_HOME", "HF_TOKEN", "SSH_", "SUDO_")
 
 
 class ProcessTree:
-    """``folder`` is private to this user, holds whatever the command needs, and goes when the command ends.
+    """A running command and all its descendants.
+
+    ``folder`` is private to this user, holds whatever the command needs, and goes when the command ends.
 
     More output is read only when ``room`` has returned.
     """

@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 
 
 class Registration:
-    """While the head is away the workers carry on, so that it can adopt them when it returns."""
+    """An agent's standing report to the head.
+
+    While the head is away the workers carry on, so that it can adopt them when it returns.
+    """
 
     def __init__(self, agent: Agent, peers: Peers, host: str, port: int, identity: Identity | None) -> None:
         self.joined = asyncio.Event()

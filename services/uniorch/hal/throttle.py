@@ -64,7 +64,7 @@ class CgroupQuota:
 
 
 class DutyCycle:
-    """Stops and continues the process in turn. It needs no privilege."""
+    """A throttle by signals. Stops and continues the process in turn. It needs no privilege."""
 
     def __init__(self, pid: int, fraction: float) -> None:
         self._pid, self._fraction = pid, fraction

@@ -1,1 +1,6 @@
-"""The head service: plans jobs, runs them and keeps their split balanced."""
+"""HHEM, the head service: plans and schedules jobs, runs them and keeps their split balanced.
+
+Imports go down this list: ``servicer``, ``head``, ``simulation``, ``scheduling``, ``execution``, ``fabric`` and
+``rebalance``, ``state`` and ``planning``, ``cost``. Beyond itself it imports ``core``, ``rpc`` and TCCL's ``topology``,
+and never torch.
+"""

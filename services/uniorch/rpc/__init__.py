@@ -1,4 +1,8 @@
-"""The gRPC plumbing that the services, the gateway and the SDK share."""
+"""The gRPC plumbing that the services, the gateway and the SDK share.
+
+Servers, channels, tokens, TLS, and conversion between messages and core types. It imports only ``core`` and the protos,
+and no worker imports it.
+"""
 
 import os
 

@@ -43,7 +43,10 @@ current_caller: ContextVar[Caller] = ContextVar("current_caller")
 
 
 class Access:
-    """Only the ``door``, which is the gateway, takes users' and agents' tokens: so nobody gets around its filters."""
+    """A service's check of each call's token.
+
+    Only the ``door``, which is the gateway, takes users' and agents' tokens: so nobody gets around its filters.
+    """
 
     def __init__(self, state: StateFolder, *, door: bool = False) -> None:
         self._own, self._tokens, self._door = state.token().encode(), Tokens(state.path), door

@@ -23,7 +23,7 @@ AGENT_NAME = "uniorch-agent"
 
 
 class Identity(NamedTuple):
-    """Both in PEM."""
+    """A TLS certificate and its key. Both in PEM."""
 
     key: bytes
     certificate: bytes
@@ -54,7 +54,9 @@ def read_certificate(path: Path) -> bytes:
 
 @dataclass(frozen=True)
 class StateFolder:
-    """``addresses`` names services that run elsewhere; any other is looked up in the folder.
+    """The folder of a machine's token, certificates and service addresses.
+
+    ``addresses`` names services that run elsewhere; any other is looked up in the folder.
 
     An agent that joins another machine's head has that head's ``join_token``, and its authority in ``ca``.
     """

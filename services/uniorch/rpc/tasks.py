@@ -21,7 +21,7 @@ async def in_background(*work: Coroutine[Any, Any, Any]) -> AsyncIterator[None]:
 
 
 class Signal:
-    """Wakes everyone who waits at that moment."""
+    """An event that can be set again and again. Wakes everyone who waits at that moment."""
 
     def __init__(self) -> None:
         self._event = asyncio.Event()

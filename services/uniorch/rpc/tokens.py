@@ -36,7 +36,10 @@ class TokenRecord:
 
 
 class Tokens:
-    """Every service reads the file again when it changes, so a revocation holds from the next call on."""
+    """The file of the tokens' hashes.
+
+    Every service reads the file again when it changes, so a revocation holds from the next call on.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "tokens.json"

@@ -82,7 +82,10 @@ class Communicator(ABC):
 
 
 class CollectiveAdapter(ABC):
-    """Declares what a library can do. TCCL converts, or uses its own transports, for the rest."""
+    """A native collective library.
+
+    Declares what a library can do. TCCL converts, or uses its own transports, for the rest.
+    """
 
     name: str
     """Names the implementation, not torch's backend: RCCL is "rccl" although torch calls it "nccl"."""

@@ -13,7 +13,10 @@ from uniorch.tccl.adapter import Communicator
 
 
 class BackendCommunicator(Communicator):
-    """``backend`` is an object such as ``ProcessGroupNCCL(store, rank, size)``."""
+    """A communicator on one of torch's backends.
+
+    ``backend`` is an object such as ``ProcessGroupNCCL(store, rank, size)``.
+    """
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend

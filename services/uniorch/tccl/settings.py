@@ -14,7 +14,10 @@ PREFIX = "UNIORCH_TCCL_"
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field is read from ``UNIORCH_TCCL_<FIELD>``. Names of plugins are checked once those are loaded."""
+    """The library's settings.
+
+    Each field is read from ``UNIORCH_TCCL_<FIELD>``. Names of plugins are checked once those are loaded.
+    """
 
     transport: str = "auto"
     bridge: str = "tcp"

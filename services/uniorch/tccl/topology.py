@@ -61,7 +61,10 @@ class Island:
 
 @dataclass(frozen=True)
 class Topology:
-    """``ranks`` is indexed by rank. ``ring`` holds every rank once, and ``islands`` follow its order."""
+    """A job's ranks, links, islands and ring.
+
+    ``ranks`` is indexed by rank. ``ring`` holds every rank once, and ``islands`` follow its order.
+    """
 
     ranks: tuple[Rank, ...]
     links: tuple[LinkSpeed, ...]

@@ -39,6 +39,8 @@ class Parcel:
 
 
 class Inbox(Protocol):
+    """Where a link delivers its messages."""
+
     def deliver(self, parcel: Parcel) -> None: ...
 
     def destination(self, envelope: bytes, size_bytes: int) -> memoryview | None:
@@ -120,6 +122,8 @@ class Endpoint(ABC):
 
 
 class Transport(ABC):
+    """A way to move bytes between two ranks."""
+
     name: str
 
     @abstractmethod

@@ -13,7 +13,10 @@ from uniorch.tccl.adapter import OPTIONAL_COLLECTIVES, REQUIRED_COLLECTIVES, Col
 
 
 class VendorAdapter(CollectiveAdapter):
-    """Serves the device that the program has selected on ``backend``."""
+    """The base of an accelerator's collective adapter.
+
+    Serves the device that the program has selected on ``backend``.
+    """
 
     collectives = REQUIRED_COLLECTIVES | OPTIONAL_COLLECTIVES
     ops = frozenset({"sum", "product", "min", "max"})

@@ -1,1 +1,6 @@
-"""The worker. It imports torch, and never gRPC or protobuf."""
+"""The worker: one rank of a training job.
+
+Imports go down this list: ``worker``, ``session``, ``trainer`` and ``checkpoint``, ``workloads`` and ``profiling``,
+``parallel``, ``data`` and ``model``. Beyond itself it imports torch, ``core``, ``device`` and TCCL's library, and never
+gRPC or protobuf.
+"""

@@ -29,6 +29,8 @@ ALL_REDUCE_SECONDS = 90
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check."""
+
     check: str
     result: Literal["ok", "warning", "failed"]
     detail: str

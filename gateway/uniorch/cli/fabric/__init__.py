@@ -1,0 +1,1 @@
+"""``uniorch fabric``: its flags, its calls and its text. It imports no other command."""

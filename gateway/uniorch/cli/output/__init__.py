@@ -1,0 +1,1 @@
+"""What all commands need of a terminal: tables, JSON, plot files and signals. It imports no command."""

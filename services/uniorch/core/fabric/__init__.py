@@ -1,4 +1,7 @@
-"""What a fabric driver implements: one node's part of the teams' networks, and what the node reports."""
+"""What a fabric driver implements: one node's part of the teams' networks, and what the node reports.
+
+``file`` is the fabric file, and ``namespaces`` makes network namespaces. It imports only the core.
+"""
 
 from __future__ import annotations
 
@@ -66,7 +69,10 @@ class Overlay:
 
 @dataclass(frozen=True)
 class NodePlan:
-    """``mtu`` is the underlay's, and ``vteps`` are the other leaves. A node that is only a spine has no overlays."""
+    """What one node is to have of the fabric.
+
+    ``mtu`` is the underlay's, and ``vteps`` are the other leaves. A node that is only a spine has no overlays.
+    """
 
     driver: str
     driver_options: dict[str, Any]
@@ -87,7 +93,7 @@ class NodePlan:
 
 @dataclass(frozen=True)
 class Session:
-    """``state`` is BGP's own word, and ``seconds`` how long the session has been up, or down."""
+    """A BGP session. ``state`` is BGP's own word, and ``seconds`` how long the session has been up, or down."""
 
     neighbor: str
     address: str
@@ -112,7 +118,7 @@ class Attachment:
 
 @dataclass(frozen=True)
 class Route:
-    """EVPN's type 2 announces a MAC address, and type 3 a leaf that takes part in the overlay."""
+    """An EVPN route. EVPN's type 2 announces a MAC address, and type 3 a leaf that takes part in the overlay."""
 
     vni: int
     evpn_type: int
@@ -140,7 +146,10 @@ class Network:
 
 @dataclass(frozen=True)
 class FabricStatus:
-    """``outside`` are the nodes that have devices but are no leaves."""
+    """The fabric's networks and nodes, as the head reports them.
+
+    ``outside`` are the nodes that have devices but are no leaves.
+    """
 
     networks: tuple[Network, ...] = ()
     nodes: tuple[NodeReport, ...] = ()

@@ -29,7 +29,10 @@ class Spine(Leaf):
 
 
 class FabricFile(Settings):
-    """``mtu`` is the underlay's. Each team gets a subnet of ``prefix_length`` out of ``pool``."""
+    """The keys of a fabric file.
+
+    ``mtu`` is the underlay's. Each team gets a subnet of ``prefix_length`` out of ``pool``.
+    """
 
     spines: Annotated[tuple[Spine, ...], Field(min_length=1, max_length=MAX_SPINES)]
     leaves: Annotated[tuple[Leaf, ...], Field(min_length=1, max_length=MAX_LEAVES)]

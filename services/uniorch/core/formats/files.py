@@ -176,7 +176,10 @@ def check_format_version(path: Path, document: dict[str, Any], newest: int) -> N
 
 
 class Watched:
-    """Tells whether a file has been written, replaced or removed since the last look. The first look says yes."""
+    """A file that is checked for changes.
+
+    Tells whether a file has been written, replaced or removed since the last look. The first look says yes.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = str(path)

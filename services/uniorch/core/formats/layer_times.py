@@ -16,7 +16,10 @@ ForwardBackward = tuple[Amount, Amount]
 
 
 class LayerTiming(Settings):
-    """Seconds for one micro-batch, forward and backward, with any tensor-parallel traffic. Bytes are per device."""
+    """The measured cost of a model's embedding, layer and head on one chip.
+
+    Seconds for one micro-batch, forward and backward, with any tensor-parallel traffic. Bytes are per device.
+    """
 
     chip: Annotated[str, AnyCase]
     devices: tuple[str, ...] = ()

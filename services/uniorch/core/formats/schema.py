@@ -46,7 +46,10 @@ Real = Annotated[float, BeforeValidator(_number)]
 
 
 class Settings(BaseModel):
-    """Keys may come in any letter case, and a key without a value takes its default."""
+    """The base of a mapping that users write.
+
+    Keys may come in any letter case, and a key without a value takes its default.
+    """
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, str_strip_whitespace=True

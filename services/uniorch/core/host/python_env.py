@@ -19,7 +19,9 @@ ANSWER_PREFIX = "uniorch-answer "
 
 @dataclass(frozen=True)
 class Environment:
-    """``problem`` concerns all the devices, and each of ``devices`` may have its own.
+    """An interpreter's packages, and the devices as its torch sees them.
+
+    ``problem`` concerns all the devices, and each of ``devices`` may have its own.
 
     ``changed_at`` holds the time of each folder on the import path, which installing a package changes.
     """

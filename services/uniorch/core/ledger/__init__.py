@@ -1,4 +1,8 @@
-"""The account that a policy keeps while it hands out devices, so that its answer is always possible."""
+"""The account that a policy keeps while it hands out devices, so that its answer is always possible.
+
+A policy grants devices by kind, and ``node_packing`` then chooses the nodes. It imports only the core's ``scheduling``
+and ``shapes``.
+"""
 
 from __future__ import annotations
 

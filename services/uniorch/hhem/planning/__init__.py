@@ -1,1 +1,4 @@
-"""Chooses a plan, or completes the one that a job gives. Pure: the same inputs give the same plan."""
+"""The planner: chooses a plan, or completes the one that a job gives.
+
+It is pure, so the same inputs give the same plan. Start at ``planner``. Of HHEM it imports only ``cost``.
+"""

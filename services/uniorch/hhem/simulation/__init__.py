@@ -1,1 +1,4 @@
-"""Replays a trace of jobs under a policy, through the same ``decide`` as the live scheduler."""
+"""The simulator: replays a trace of jobs under a policy.
+
+Of HHEM it imports only ``scheduling.decision``, through which the live scheduler asks its policy too.
+"""

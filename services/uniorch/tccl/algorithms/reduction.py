@@ -31,7 +31,7 @@ _BITWISE = ("band", "bor", "bxor")
 
 
 class Reducer:
-    """Combines with NumPy, which starts faster than torch and never starts threads."""
+    """A reduce op for one type. Combines with NumPy, which starts faster than torch and never starts threads."""
 
     def __init__(self, dtype: torch.dtype, op: str) -> None:
         self.dtype = dtype

@@ -19,6 +19,8 @@ DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
 
 @dataclass(frozen=True)
 class BenchSpec:
+    """What to measure."""
+
     collectives: list[str]
     backends: list[str]
     sizes_bytes: list[int]
@@ -29,7 +31,10 @@ class BenchSpec:
 
 @dataclass(frozen=True)
 class Row:
-    """``size_bytes`` and ``count`` describe the larger of the call's tensors. ``wrong`` sums over all ranks."""
+    """One line of the benchmark's table.
+
+    ``size_bytes`` and ``count`` describe the larger of the call's tensors. ``wrong`` sums over all ranks.
+    """
 
     collective: str
     backend: str

@@ -19,7 +19,10 @@ from uniorch.tccl.errors import TcclError
 
 
 class _Callbacks:
-    """Completes futures, in order and away from the engine, since their callbacks may start collectives and wait."""
+    """The thread for futures.
+
+    Completes futures, in order and away from the engine, since their callbacks may start collectives and wait.
+    """
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -52,6 +55,8 @@ _callbacks = _Callbacks()
 
 
 class TcclWork(dist.Work):
+    """What a collective returns: a call that can be waited for."""
+
     _future: torch.futures.Future[list[torch.Tensor]] | None = None
 
     def __init__(self, engine: ProgressEngine, call: Call, outputs: list[torch.Tensor]) -> None:

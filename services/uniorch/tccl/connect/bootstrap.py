@@ -42,6 +42,8 @@ class Configuration:
 
 @dataclass(frozen=True)
 class Connections:
+    """What start-up made: the topology, a link to each peer, and this rank's library."""
+
     topology: Topology
     links: dict[int, Link]
     transports: dict[int, str]

@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 
 
 class Listener:
-    """Calls ``welcome(connection, rank)`` on a thread per connection, so a silent stranger holds nobody up.
+    """A listening socket that admits only the job's ranks.
+
+    Calls ``welcome(connection, rank)`` on a thread per connection, so a silent stranger holds nobody up.
 
     ``welcome`` owns the connection, unless it raises ``OSError``.
     """

@@ -28,7 +28,10 @@ _NO_RANK = -1
 
 
 class ProbeServer:
-    """Answers :func:`measure_link` from the moment it is made until it is closed."""
+    """The far end of a link's measurement.
+
+    Answers :func:`measure_link` from the moment it is made until it is closed.
+    """
 
     def __init__(self, address: str, secret: bytes) -> None:
         server = network.listen(address)

@@ -19,7 +19,9 @@ LONGEST_NAP_SECONDS = 0.05
 
 
 class Rendezvous:
-    """The store outlives a process group, and under torchrun also a restart, so old keys may be lying in it.
+    """The ranks' exchange of values through torch's store.
+
+    The store outlives a process group, and under torchrun also a restart, so old keys may be lying in it.
 
     Each start therefore works under a fresh name. Rank 0 picks it, and hands it out against each rank's fresh nonce.
     """

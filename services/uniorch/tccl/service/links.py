@@ -17,6 +17,8 @@ MAX_ROUNDS = 15
 
 
 class LinkTable:
+    """The measured speeds between hosts."""
+
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         self._links: dict[frozenset[str], tuple[LinkSpeed, float]] = {}

@@ -18,6 +18,8 @@ START_SECONDS = 600.0
 
 @dataclass
 class RankTable:
+    """One attempt's ranks, topology and secret, which the protos call its communicator."""
+
     attempt: int
     topology: Topology
     due: dict[int, float]
@@ -25,6 +27,8 @@ class RankTable:
 
 
 class RankTables:
+    """The newest rank table of each job."""
+
     def __init__(self, stall_seconds: float = DEFAULT_STALL_SECONDS) -> None:
         self.stall_seconds = stall_seconds
         self._by_job: dict[str, RankTable] = {}

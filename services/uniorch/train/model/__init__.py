@@ -1,1 +1,4 @@
-"""Builds the part of a Hugging Face model that one worker holds."""
+"""A job's Hugging Face model before it is sharded: its files, initial weights and LoRA adapters.
+
+It knows nothing of parallelism or the training loop.
+"""

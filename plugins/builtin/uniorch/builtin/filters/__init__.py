@@ -1,4 +1,7 @@
-"""The gateway's built-in filters."""
+"""The gateway's built-in filters.
+
+They import only ``core`` and the gateway's ``filter``.
+"""
 
 from __future__ import annotations
 

@@ -64,7 +64,10 @@ class Ceiling:
 
 
 class Admission(Filter):
-    """While a rule counts a team's jobs, that team's submissions take turns, so each one counts those before it."""
+    """The filter that judges submissions by rules.
+
+    While a rule counts a team's jobs, that team's submissions take turns, so each one counts those before it.
+    """
 
     name = "admission"
     Options = AdmissionOptions

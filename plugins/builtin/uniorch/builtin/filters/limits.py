@@ -15,7 +15,7 @@ from uniorch.gateway.filter import Call, Filter, FilterOptions, Outcome
 
 
 class Bucket:
-    """Allows ``burst`` at once, and refills at ``per_second``."""
+    """A token bucket. Allows ``burst`` at once, and refills at ``per_second``."""
 
     def __init__(self, per_second: float, burst: float) -> None:
         self._per_second, self._burst = per_second, burst
@@ -40,7 +40,10 @@ class RateOptions(FilterOptions):
 
 
 class RateLimit(Filter):
-    """The state folder's own token is not limited, since it can call the services directly."""
+    """The filter that limits calls for each user or team.
+
+    The state folder's own token is not limited, since it can call the services directly.
+    """
 
     name = "rate_limit"
     Options = RateOptions

@@ -22,7 +22,7 @@ class RouteOptions(FilterOptions):
 
 
 class Routing(Filter):
-    """Of several that match, the first holds."""
+    """The filter that changes a call's address. Of several that match, the first holds."""
 
     name = "route"
     Options = RouteOptions

@@ -33,7 +33,10 @@ def _environment() -> Any:
 
 
 class Condition:
-    """Raises ``ValueError`` for an expression that does not compile, or cannot be evaluated."""
+    """A compiled CEL expression.
+
+    Raises ``ValueError`` for an expression that does not compile, or cannot be evaluated.
+    """
 
     def __init__(self, source: str) -> None:
         from cel_expr_python import cel

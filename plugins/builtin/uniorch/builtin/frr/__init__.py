@@ -1,4 +1,7 @@
-"""The fabric driver for Linux hosts: FRR speaks BGP EVPN, and the kernel's VXLAN carries the traffic."""
+"""The fabric driver for Linux hosts: FRR speaks BGP EVPN, and the kernel's VXLAN carries the traffic.
+
+``driver`` joins the checks in ``underlay``, the ``switch`` and the ``router``. It imports only ``core``.
+"""
 
 from __future__ import annotations
 

@@ -32,7 +32,9 @@ def frr_user() -> pwd.struct_passwd:
 
 
 class Daemon:
-    """It reads no file of the host's FRR, opens no vty port, and has its sockets and its log in ``folder``.
+    """A running zebra or bgpd.
+
+    It reads no file of the host's FRR, opens no vty port, and has its sockets and its log in ``folder``.
 
     That folder goes when the daemon is stopped.
     """

@@ -1,4 +1,7 @@
-"""The built-in scheduling policies."""
+"""The built-in scheduling policies, one a module.
+
+They are pure functions, and import only ``core``.
+"""
 
 from __future__ import annotations
 

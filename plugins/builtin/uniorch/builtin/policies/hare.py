@@ -16,7 +16,10 @@ FIRST_QUEUE_DEVICE_SECONDS = 3600.0
 
 
 class Hare(Policy):
-    """Rounds go in the order of their midpoints on one pooled machine that serves the least weighted work first."""
+    """The policy that orders jobs by weighted work.
+
+    Rounds go in the order of their midpoints on one pooled machine that serves the least weighted work first.
+    """
 
     name = "hare"
 

@@ -17,7 +17,7 @@ _PARAMETERS = zstandard.ZstdCompressionParameters(
 
 
 class Codec:
-    """Pauses for a while after data that did not shrink."""
+    """zstd on the byte planes of a payload. Pauses for a while after data that did not shrink."""
 
     def __init__(self) -> None:
         self._compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS)

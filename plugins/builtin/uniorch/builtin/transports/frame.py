@@ -64,7 +64,9 @@ def parse_header(data: bytes | bytearray) -> Header:
 
 
 class FrameReader:
-    """Reads without copying: the caller fills ``space`` from its start, and reports how much with :meth:`filled`.
+    """The parser of a stream of frames.
+
+    Reads without copying: the caller fills ``space`` from its start, and reports how much with :meth:`filled`.
 
     ``place`` is asked where each payload should go.
     """

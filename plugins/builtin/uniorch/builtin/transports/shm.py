@@ -40,7 +40,10 @@ class ShmTransport(Transport):
 
 
 class ShmEndpoint(Endpoint):
-    """Of each pair, the lower rank makes the segment, and the higher one calls to fetch it."""
+    """This rank's shared-memory segments, and the socket that hands them out.
+
+    Of each pair, the lower rank makes the segment, and the higher one calls to fetch it.
+    """
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup

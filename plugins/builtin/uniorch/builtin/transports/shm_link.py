@@ -30,7 +30,9 @@ class _SlotParcel(Parcel):
 
 
 class ShmLink(Link):
-    """A slot belongs to whoever received it last, and is the first that its new owner sends in.
+    """A link through the slots of a shared-memory segment.
+
+    A slot belongs to whoever received it last, and is the first that its new owner sends in.
 
     So a core writes to lines that it has just read, instead of lines that the other core has cached. Between cores that
     share no cache this is several times faster than a ring in each direction. Surplus slots are given back.

@@ -35,7 +35,10 @@ class TcpTransport(Transport):
 
 
 class TcpEndpoint(Endpoint):
-    """Of each pair, the higher rank calls. The port stays open for the whole job, so a refusal means a dead rank."""
+    """This rank's TCP port and connections.
+
+    Of each pair, the higher rank calls. The port stays open for the whole job, so a refusal means a dead rank.
+    """
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup

@@ -57,7 +57,10 @@ class _PooledParcel(Parcel):
 
 
 class TcpLink(Link):
-    """``on_lost`` must find a new connection for :meth:`offer`, or else call :meth:`give_up`."""
+    """A link over TCP, with checksums and retransmission.
+
+    ``on_lost`` must find a new connection for :meth:`offer`, or else call :meth:`give_up`.
+    """
 
     def __init__(
         self,
