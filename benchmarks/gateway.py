@@ -3,18 +3,17 @@
 import argparse
 import asyncio
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
 import grpc
-import psutil
 
 from benchmarks.report import Target, print_targets
+from benchmarks.services import service
 from uniorch.core.errors import UnavailableError
 from uniorch.rpc.access import on_behalf_of
 from uniorch.rpc.channels import bearer, open_channel
@@ -40,24 +39,6 @@ for name, lines in (("ping", ["ping"]), ("flood", flood), ("never", [])):
         time.sleep(0.005)
     print("\\n".join(lines), flush=True)
 """
-
-
-@contextmanager
-def service(name, state):
-    command = [
-        Path(sys.executable).with_name("uniorch"),
-        "serve",
-        name,
-        "--state",
-        state.path,
-        "--listen",
-        "127.0.0.1:0",
-    ]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            yield psutil.Process(process.pid)
-        finally:
-            process.terminate()
 
 
 async def address_of(state, name):

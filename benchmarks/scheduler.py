@@ -2,23 +2,44 @@
 
 import argparse
 import asyncio
+import json
 import statistics
 import tempfile
 import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 
 from benchmarks.report import Target, print_targets
-from tests.support.commands import wait_for
-from tests.support.fleet import HEAD, running
-from tests.support.jobs import read_metrics
-from uniorch.sdk import AsyncClient, Job
+from benchmarks.services import service
+from uniorch.core.errors import UniOrchError
+from uniorch.rpc.state import StateFolder
+from uniorch.rpc.tokens import Tokens
+from uniorch.sdk import AsyncClient, Client, Job
 
 JOB = Path(__file__).parents[1] / "examples/offline/job.yaml"
+TWO_CORES = {"nodes": [{"name": "local", "devices": [{"chip": "cpu", "count": 2}]}]}
+PATIENCE_SECONDS = 120
 
 
-async def submissions_per_second(fleet, token, count, clients, folder):
+def wait_for(condition):
+    """A service that is not up yet counts as "no"."""
+    for _ in range(20 * PATIENCE_SECONDS):
+        with suppress(UniOrchError):
+            if value := condition():
+                return value
+        time.sleep(0.05)
+    raise SystemExit(f"the services got nowhere in {PATIENCE_SECONDS} s")
+
+
+def newest_attempt(output):
+    """Of the last whole row in the metrics."""
+    rows = (output / "metrics.jsonl").read_text().split("\n")[:-1]
+    return json.loads(rows[-1])["attempt"] if rows else 0
+
+
+async def submissions_per_second(state, token, count, clients, folder):
     """Training jobs that differ in their learning rate, each acknowledged after its own fsync."""
     base = Job.from_file(JOB)
 
@@ -27,7 +48,7 @@ async def submissions_per_second(fleet, token, count, clients, folder):
             optimizer = base.optimizer.model_copy(update={"lr": 1e-6 * (number + 1)})
             await client.submit(base.model_copy(update={"optimizer": optimizer}), folder / str(number))
 
-    async with AsyncClient(state=fleet.state.path, token=token) as client:
+    async with AsyncClient(state=state.path, token=token) as client:
         started = time.monotonic()
         await asyncio.gather(*(submit(client, range(first, count, clients)) for first in range(clients)))
         return count / (time.monotonic() - started)
@@ -41,7 +62,7 @@ def resume_seconds(client, output, kills):
         wait_for(lambda: client.status(job.id).saved_step > saved)  # noqa: B023
         psutil.Process(client.status(job.id).workers[-1].pid).kill()
         killed_at = time.monotonic()
-        wait_for(lambda: read_metrics(output)[-1]["attempt"] > attempt)  # noqa: B023
+        wait_for(lambda: newest_attempt(output) > attempt)  # noqa: B023
         yield time.monotonic() - killed_at
     client.cancel(job.id, force=True)
     client.wait(job.id)
@@ -52,8 +73,15 @@ def main():
     parser.add_argument("--jobs", type=int, default=1000, help="for each number of callers")
     parser.add_argument("--kills", type=int, default=3)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name, running(folder := Path(name), *HEAD, "hal") as fleet:
-        client = fleet.client()
+    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
+        folder = Path(name)
+        (state := StateFolder(folder / "state")).create()
+        (cluster := folder / "cluster.json").write_text(json.dumps(TWO_CORES))
+        names = ("gateway", "tccl", "hhem", "hal")
+        processes = {each: stack.enter_context(service(each, state, "--cluster", cluster)) for each in names}
+        wait_for(lambda: state.address("gateway"))
+        client = stack.enter_context(Client(state=state.path))
+        wait_for(client.nodes)
         resumes = list(resume_seconds(client, folder / "run", options.kills))
         print(
             f"Resumed after {', '.join(f'{each:.1f}' for each in resumes)} s (median {statistics.median(resumes):.1f})."
@@ -62,15 +90,15 @@ def main():
         wait_for(lambda: client.queue()[0].state == "running")
         rates = {}
         for clients in (1, 8):
-            token = fleet.token(f"user{clients}")
+            token = Tokens(state.path).create(f"user{clients}", "default", "member")[1]
             rates[clients] = asyncio.run(
-                submissions_per_second(fleet, token, options.jobs, clients, folder / str(clients))
+                submissions_per_second(state, token, options.jobs, clients, folder / str(clients))
             )
             print(f"{clients} at a time: {rates[clients]:.0f} submissions a second.")
-        fleet.kill("hhem")
-        fleet.start("hhem")
-        time.sleep(2)
-        assert len(client.queue()) == 2 * options.jobs + 1
+        processes["hhem"].kill()
+        processes["hhem"].wait()
+        stack.enter_context(service("hhem", state))
+        assert len(wait_for(client.queue)) == 2 * options.jobs + 1
     print_targets(
         [
             Target("durable submissions, eight at a time", rates[8], at_least=200, unit="/s"),

@@ -6,11 +6,11 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+from benchmarks import namespaces
 from tests.needs import need
 from tests.support.commands import UNIORCH, started, uniorch, wait_for
 from tests.support.jobs import job_settings, read_metrics, write_json
 from tests.support.reference import assert_same_curve, train_plainly
-from tests.tccl import namespaces
 
 CLIENT = """
 import dataclasses, json, sys, time

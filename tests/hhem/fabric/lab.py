@@ -7,9 +7,9 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from benchmarks import namespaces
 from tests.needs import need
 from tests.support.commands import wait_for
-from tests.tccl import namespaces
 from uniorch.core.fabric.namespaces import inside
 
 ADDRESSES = {"spine": "10.0.0.1", "leaf1": "10.0.0.11", "leaf2": "10.0.0.12"}

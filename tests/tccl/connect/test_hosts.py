@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 import uniorch.tccl.torch as tccl
+from benchmarks import namespaces
 from tests.needs import need, need_root
 from tests.support.ranks import PROCESSES
-from tests.tccl import namespaces
 from tests.tccl.job import Job, receive, summed
 from uniorch.builtin.transports import shm
 from uniorch.core.host import network
