@@ -86,7 +86,8 @@ def test_without_an_agent_a_rank_takes_its_own_accelerator_or_fails(machine):
 
 
 def test_the_tutorial_s_chip_is_planned_for_and_fails_the_kit_only_where_the_tutorial_says(tmp_path):
-    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/chip-tutorial.md").read_text(), re.DOTALL)[1]
+    tutorial = (ROOT / "docs/plugins.md").read_text().partition("## Writing a chip plugin")[2]
+    source = re.search(r"```python\n(.*?)```", tutorial, re.DOTALL)[1]
     (tmp_path / "uniorch_toy.py").write_text(source.replace('in "ab"]', 'in "a"]'))
     (info := tmp_path / "toy-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: toy\nVersion: 1\n")

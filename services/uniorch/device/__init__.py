@@ -1,4 +1,4 @@
-"""One device API over CUDA, CANN, ROCm and the CPU, for users' own scripts. See docs/device-api.md.
+"""One device API over CUDA, CANN, ROCm and the CPU, for users' own scripts. See docs/vendors.md.
 
 ``checks`` is the conformance kit's part that runs on a device. It imports torch, ``core`` and TCCL's library, and
 neither the agent nor the trainer.
