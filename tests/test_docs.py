@@ -9,8 +9,6 @@ ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/README.md")])
 FOLDERS = "benchmarks|docker|docs|examples|gateway|plugins|protos|services|tests"
 SOURCE_PATH = re.compile(rf"(?<![\w/.-])(?:{FOLDERS})/[\w./-]*\w")
-    r"(?<![\w/.-])(?:benchmarks|docker|docs|examples|gateway|plugins|protos|services|tests)/[\w./-]*\w"
-)
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
