@@ -18,8 +18,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import namespaces
 from benchmarks.report import Target, print_targets
+from benchmarks.rigs import namespaces
 
 MIB = 1 << 20
 LIMIT_SECONDS = 170

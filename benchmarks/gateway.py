@@ -13,7 +13,7 @@ from pathlib import Path
 import grpc
 
 from benchmarks.report import Target, print_targets
-from benchmarks.services import service
+from benchmarks.rigs.services import service
 from uniorch.core.errors import UnavailableError
 from uniorch.rpc.access import on_behalf_of
 from uniorch.rpc.channels import bearer, open_channel

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.report import Target, print_targets
-from benchmarks.services import service
+from benchmarks.rigs.services import service
 from uniorch.core.errors import UniOrchError
 from uniorch.rpc.state import StateFolder
 from uniorch.rpc.tokens import Tokens

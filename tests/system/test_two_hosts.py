@@ -6,7 +6,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-from benchmarks import namespaces
+from benchmarks.rigs import namespaces
 from tests.needs import need
 from tests.support.commands import UNIORCH, started, uniorch, wait_for
 from tests.support.jobs import job_settings, read_metrics, write_json

@@ -7,7 +7,7 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from benchmarks import namespaces
+from benchmarks.rigs import namespaces
 from tests.needs import need
 from tests.support.commands import wait_for
 from uniorch.core.fabric.namespaces import inside

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import uniorch.tccl.torch as tccl
-from benchmarks import namespaces
+from benchmarks.rigs import namespaces
 from tests.needs import need, need_root
 from tests.support.ranks import PROCESSES
 from tests.tccl.job import Job, receive, summed
