@@ -191,11 +191,18 @@ def _template_arguments(cells: dict[str, Any], padded: bool) -> dict[str, Any]:
         value = cells.get(key) or value
         if structure(value, key):
             arguments[key] = objects(value, key, example, padded=padded)
-    for tool in arguments.get("tools", ()):
-        function = tool.get("function", tool)
-        if isinstance(function, dict) and isinstance(function.get("parameters"), str):
-            function["parameters"] = structure(function["parameters"], "tools") or {}
+    if "tools" in arguments:
+        arguments["tools"] = list(map(_with_schema, arguments["tools"]))
     return arguments
+
+
+def _with_schema(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool whose parameters are an object, where a table stored them as JSON text."""
+    if isinstance(tool.get("function"), dict):
+        return tool | {"function": _with_schema(tool["function"])}
+    if isinstance(tool.get("parameters"), str):
+        return tool | {"parameters": structure(tool["parameters"], "tools") or {}}
+    return tool
 
 
 def _token_row(cells: dict[str, Any]) -> TokenRow:
