@@ -71,6 +71,11 @@ def test_an_answer_may_be_left_untrained(flag):
     assert parse_row({"messages": [user("a"), assistant("b", **flag), *CHAT]}).trained == [3]
 
 
+@pytest.mark.parametrize("documents", ["a", ["a"], [{"text": "a"}], '[{"text": "a"}]'])
+def test_spellings_of_a_document(documents):
+    assert parse_row({"messages": CHAT, "documents": documents}).arguments == {"documents": [{"text": "a"}]}
+
+
 def test_sharegpt_tool_calls():
     function = {"name": "tide", "arguments": {"port": "north"}}
     turns = [("human", "Tide?"), ("function_call", json.dumps(function)), ("observation", "low")]

@@ -186,14 +186,22 @@ def _template_arguments(cells: dict[str, Any], padded: bool) -> dict[str, Any]:
     for key in _SWITCHES:
         if (value := cells.get(key, "")) != "":
             arguments[key] = value if truth(value) is None else truth(value)
-    for key, example in (("tools", '{"type": "function", "function": ...}'), ("documents", '{"text": ...}')):
-        value = arguments.pop(key, None)
-        value = cells.get(key) or value
-        if structure(value, key):
-            arguments[key] = objects(value, key, example, padded=padded)
-    if "tools" in arguments:
-        arguments["tools"] = list(map(_with_schema, arguments["tools"]))
+    tools, documents = (arguments.pop(key, None) for key in ("tools", "documents"))
+    if structure(tools := cells.get("tools") or tools, "tools"):
+        found = objects(tools, "tools", '{"type": "function", "function": ...}', padded=padded)
+        arguments["tools"] = list(map(_with_schema, found))
+    if found := _documents(cells.get("documents") or documents, padded):
+        arguments["documents"] = found
     return arguments
+
+
+def _documents(value: Any, padded: bool) -> list[dict[str, Any]]:
+    """A document may also be its bare text."""
+    if isinstance(value, str):
+        value = structure(value, "documents") if value.lstrip().startswith("[") else value and [value]
+    if isinstance(value, list):
+        value = [{"text": each} if isinstance(each, str) else each for each in value]
+    return objects(value, "documents", '{"title": ..., "text": ...}', padded=padded) if value else []
 
 
 def _with_schema(tool: dict[str, Any]) -> dict[str, Any]:
