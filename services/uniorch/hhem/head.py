@@ -25,6 +25,7 @@ from uniorch.hhem.scheduling.admission import Admission
 from uniorch.hhem.scheduling.scheduler import Scheduler
 from uniorch.hhem.scheduling.snapshot import is_preemptible
 from uniorch.hhem.state.fleet import Member
+from uniorch.hhem.state.jobs import known_steps
 from uniorch.hhem.state.transitions import JobState
 from uniorch.rpc.convert import work_from_message
 from uniorch.v1 import hhem_pb2 as pb
@@ -81,7 +82,7 @@ class Head:
             name=work.name,
             state=JobState.QUEUED.value,
             output=request.output and os.path.normpath(request.output),
-            steps=work.steps if isinstance(work, Job) else 0,
+            steps=known_steps(work),
             team=team,
             user=caller.user,
             priority=work.scheduling.priority,
@@ -141,7 +142,7 @@ class Head:
             await asyncio.sleep(SWEEP_SECONDS)
 
     async def _check_submission(self, caller: Caller, request: pb.SubmitJobRequest, work: Job | Script) -> int:
-        """Returns the steps that are left to do."""
+        """Returns the steps that are known to be left to do."""
         if len(request.request_id) > MAX_REQUEST_ID_CHARACTERS:
             raise InputError(f"request_id: use at most {MAX_REQUEST_ID_CHARACTERS} characters")
         output = request.output
@@ -157,7 +158,7 @@ class Head:
         if work.factory is None and work.data is None:
             raise work.error("data", "is missing; name a .txt or .jsonl file")
         saved = await asyncio.to_thread(OutputFolder(Path(output)).checkpoint_steps) if request.resume else []
-        return max(0, work.steps - max(saved, default=0))
+        return max(0, known_steps(work) - max(saved, default=0))
 
     async def _check_paths(self, caller: Caller, work: Job | Script, output: str) -> None:
         """Refuses a path that lies in the output folder of another team's job."""

@@ -46,6 +46,6 @@ def test_a_migration_keeps_the_jobs_and_one_that_fails_changes_nothing(tmp_path)
     newer = JobStore(path, [*MIGRATIONS, "ALTER TABLE jobs ADD COLUMN note TEXT;"])
     assert newer.by_request("nlp", "a") == status
     newer.close()
-    with pytest.raises(InputError, match=r"has schema 2.*upgrade"):
+    with pytest.raises(InputError, match=rf"has schema {len(MIGRATIONS) + 1}.*upgrade"):
         JobStore(path)
     assert sqlite3.connect(path).execute("SELECT id, note FROM jobs").fetchall() == [("a", None)]

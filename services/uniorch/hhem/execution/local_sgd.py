@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 from uniorch.core.formats.run_folder import OutputFolder
-from uniorch.core.job import Job
 from uniorch.core.plan import Plan
 from uniorch.core.status import Worker
 from uniorch.core.worker_protocol import Fork, Saved, StepReport, Training
@@ -29,17 +28,21 @@ class LocalSgdRun(Run):
 
     def __init__(self, wiring: Wiring, entry: Entry, round_seconds: float) -> None:
         super().__init__(wiring, entry)
-        assert isinstance(entry.work, Job)
-        self._job, self._round_seconds = entry.work, round_seconds
+        self._round_seconds = round_seconds
         self._slowdowns: list[float] = []
 
     async def run(self) -> Outcome:
-        entry = self.entry
-        plans = [(await self._unless_stopped(self._plan(self._job, [node])))[0] for node in self._nodes()]
+        entry, planned = self.entry, self._job
+        plans = await self._plan_copies()
         if not entry.at_checkpoint:
-            outcome = await self._reach_checkpoint(min(plans, key=lambda plan: plan.step_seconds))
+            fastest = min(plans, key=lambda plan: plan.step_seconds)
+            outcome = await self._reach_checkpoint(fastest)
             if not outcome.complete or entry.status.saved_step == self._job.steps:
                 return outcome
+            if self._job != planned:  # The workers have reported the data's lengths.
+                node, seconds = plans.index(fastest), entry.slowdown * fastest.step_seconds
+                plans = await self._plan_copies()
+                entry.slowdown = seconds / plans[node].step_seconds
         entry.at_checkpoint = False
         copies = self._copies(plans)
         self._next_attempt(None)
@@ -57,6 +60,9 @@ class LocalSgdRun(Run):
     def _ask_to_stop(self, supervisor: Supervisor) -> None:
         supervisor.abort()
 
+    async def _plan_copies(self) -> list[Plan]:
+        return [(await self._unless_stopped(self._plan(self._job, [node])))[0] for node in self._nodes()]
+
     async def _reach_checkpoint(self, plan: Plan) -> Outcome:
         """One ordinary step claims the output folder, and leaves the checkpoint from which all copies start."""
 
@@ -64,6 +70,8 @@ class LocalSgdRun(Run):
             if isinstance(event, Worker):
                 Run._ask_to_stop(self, self._supervisors[""])
             elif isinstance(event, Training | Saved):
+                if isinstance(event, Training):
+                    self._wiring.jobs.learn_lengths(self.entry, event.lengths)
                 self._wiring.jobs.advance(self.entry, announce=False, step=event.step, saved_step=event.step)
             elif isinstance(event, StepReport):
                 self.entry.slowdown = event.step_seconds / plan.step_seconds

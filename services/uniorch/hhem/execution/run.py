@@ -13,22 +13,18 @@ from uniorch.core.errors import InputError, UnavailableError, UniOrchError
 from uniorch.core.job import Job
 from uniorch.core.plan import Plan
 from uniorch.core.status import Worker
-from uniorch.core.worker_protocol import Directive, Saved, StepReport, Training
+from uniorch.core.worker_protocol import Directive
 from uniorch.hhem.cost.builder import narrowed
 from uniorch.hhem.cost.model import CostModel
-from uniorch.hhem.execution.supervisor import ADOPT_SECONDS, Outcome, Supervisor, Wiring, retry_while_unavailable
+from uniorch.hhem.execution.supervisor import Outcome, Supervisor, Wiring, retry_while_unavailable
 from uniorch.hhem.planning.planner import plan_job
-from uniorch.hhem.rebalance.balancer import Balancer
 from uniorch.hhem.state.jobs import Entry
 from uniorch.hhem.state.transitions import JobState
 from uniorch.rpc.convert import to_message, work_fields
-from uniorch.rpc.tasks import in_background
 from uniorch.v1 import hal_pb2
 
 # Until a job has shown how long it takes to start.
 RESTART_SECONDS = 15.0
-STEER_SECONDS = 0.1
-LEARN_SECONDS = 60.0
 # A script has this long from SIGTERM to save and end.
 SCRIPT_GRACE_SECONDS = 30.0
 
@@ -70,6 +66,12 @@ class Run(ABC):
                 supervisor.abort()
             elif first:
                 self._ask_to_stop(supervisor)
+
+    @property
+    def _job(self) -> Job:
+        """The training job as it is now: its lengths, and so its steps, may arrive during a run."""
+        assert isinstance(self.entry.work, Job)
+        return self.entry.work
 
     def _ask_to_stop(self, supervisor: Supervisor) -> None:
         supervisor.direct(Directive(stop=True, restart=True))
@@ -162,79 +164,3 @@ class ScriptRun(Run):
             status = self.entry.status
             if len(status.workers) == len(status.devices) and self.entry.state is not JobState.RUNNING:
                 self._now_running()
-
-
-class TrainingRun(Run):
-    """The run of a training job, which plans for its devices and keeps adjusting.
-
-    Each move of layers ends one attempt, and the next resumes.
-    """
-
-    def __init__(self, wiring: Wiring, entry: Entry, *, adopted: bool = False) -> None:
-        super().__init__(wiring, entry, adopted=adopted)
-        assert isinstance(entry.work, Job)
-        self._job = entry.work
-        self._balancer: Balancer | None = None
-        self._next: Balancer | None = None
-        self._stepped = asyncio.Event()
-
-    async def run(self) -> Outcome:
-        if self.adopted:
-            assert self.entry.status.plan is not None
-            outcome = await self._attempt(self.entry.status.plan, adopt=True)
-        else:
-            self._next, outcome = Balancer(*await self._unless_stopped(self._plan(self._job, self._nodes()))), None
-        while self._next and (not outcome or (outcome.complete and not self.stopping and not self._done)):
-            self._balancer, self._next = self._next, None
-            self._next_attempt(self._balancer.plan)
-            outcome = await self._attempt(self._balancer.plan)
-        assert outcome is not None
-        self.entry.at_checkpoint = outcome.complete
-        return Outcome(outcome.failure, outcome.complete and self._done)
-
-    @property
-    def _done(self) -> bool:
-        return self.entry.status.step >= self._job.steps
-
-    async def _attempt(self, plan: Plan, *, adopt: bool = False) -> Outcome:
-        async with in_background(self._steer(plan)):
-            outcome = await self._run_workers(plan, self._note, adopt=adopt)
-        if self._balancer:
-            self._wiring.modeller.factors.learn(self._balancer.learnt(time.time()))
-        return outcome
-
-    async def _steer(self, plan: Plan) -> None:
-        """Acts on the newest steps, but not more often than would keep this process busy."""
-        if self._balancer is None:
-            await self._wiring.fleet.wait_until_up({device.node for device in plan.devices}, ADOPT_SECONDS)
-            self._balancer = Balancer(plan, await self._wiring.modeller.cost(self._job, self._nodes()))
-        balancer, learnt_at = self._balancer, time.monotonic()
-        while self._next is None:
-            await self._stepped.wait()
-            self._stepped.clear()
-            if self.stopping or not self._supervisors:
-                return
-            if directive := balancer.directive():
-                self._supervisors[""].direct(directive)
-            # Saving and loading a checkpoint is taken to cost as much again as half a start.
-            move_seconds = 1.5 * (self.start_seconds or RESTART_SECONDS)
-            if move := balancer.better_cut(self._job.steps - self.entry.status.step, move_seconds, time.time()):
-                self._next = Balancer(*move)
-                self._ask_to_stop(self._supervisors[""])
-            if time.monotonic() - learnt_at > LEARN_SECONDS:
-                self._wiring.modeller.factors.learn(balancer.learnt(time.time()))
-                learnt_at = time.monotonic()
-            await asyncio.sleep(STEER_SECONDS)
-
-    def _note(self, event: object) -> None:
-        if isinstance(event, Worker):
-            self._add_worker(event)
-        elif isinstance(event, Training):
-            self._now_running(step=event.step, saved_step=event.step)
-        elif isinstance(event, StepReport):
-            self.entry.note(step=event.step)
-            if self._balancer:
-                self._balancer.observe(event)
-                self._stepped.set()
-        elif isinstance(event, Saved):
-            self._saved(event.step)

@@ -86,14 +86,15 @@ class Admission:
         return known[signature]
 
     async def admit(self, work: Job | Script, limits: Mapping[str, int], steps: int) -> None:
-        """``steps`` are those that are still to do."""
+        """Raises the reason to refuse a job. ``steps`` are those that are known to be left to do."""
         await self.usable_kinds()
         verdict, budget = await self._verdict(work, limits), work.scheduling.budget_seconds
         if not (isinstance(work, Job) and budget and verdict.needs.timed) or steps * verdict.step_seconds <= budget:
             return
         remedies = [f"a time_budget of {format_duration(math.ceil(steps * verdict.step_seconds))}"]
         if fitting := int(budget / verdict.step_seconds):
-            remedies.append(f"steps: {work.steps - steps + fitting}")
+            instead = " in place of epochs" if getattr(work, "epochs", None) else ""
+            remedies.append(f"steps: {work.steps - steps + fitting}{instead}")
         if work.scheduling.devices or work.scheduling.chips:
             free = work.scheduling.model_copy(update={"devices": None, "min_devices": None, "chips": ()})
             wider = await self._verdict(work.model_copy(update={"scheduling": free}), limits)

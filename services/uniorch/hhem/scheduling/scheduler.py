@@ -16,15 +16,16 @@ from uniorch.core.job import Job
 from uniorch.core.scheduling import Decision, Demand, Policy, Snapshot
 from uniorch.hhem.execution.lifecycle import OUT_OF_TIME, transition_after
 from uniorch.hhem.execution.local_sgd import LocalSgdRun
-from uniorch.hhem.execution.run import PlanningError, Run, ScriptRun, StoppedError, TrainingRun
+from uniorch.hhem.execution.run import PlanningError, Run, ScriptRun, StoppedError
 from uniorch.hhem.execution.supervisor import Outcome, Wiring, failure_of
+from uniorch.hhem.execution.training_run import TrainingRun
 from uniorch.hhem.scheduling.admission import Admission
 from uniorch.hhem.scheduling.decision import decide
 from uniorch.hhem.scheduling.demands import Demands, usable_devices
 from uniorch.hhem.scheduling.device_kinds import DeviceKinds
 from uniorch.hhem.scheduling.snapshot import FreeDevices, kept_without_restart
 from uniorch.hhem.scheduling.throughputs import Needs
-from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.state.jobs import Entry, known_steps
 from uniorch.hhem.state.store import StoreError
 from uniorch.hhem.state.transitions import JobState
 
@@ -54,7 +55,7 @@ class Scheduler:
         self._woken, self._urgent = asyncio.Event(), asyncio.Event()
         self._memory: object = None
         self._review_at = 0.0
-        wiring.fleet.on_change = self.wake
+        wiring.fleet.on_change = wiring.jobs.on_lengths = self.wake
 
     def wake(self, *, urgent: bool = True) -> None:
         self._woken.set()
@@ -198,8 +199,9 @@ class Scheduler:
     def _stop_overdue(self) -> None:
         """A budget that could not be checked against a prediction is a limit."""
         for run in self.runs.values():
-            work = run.entry.work
-            budget, predicted = work.scheduling.budget_seconds, isinstance(work, Job) and work.model
+            work = run.entry.submitted
+            budget = work.scheduling.budget_seconds
+            predicted = isinstance(work, Job) and work.model and known_steps(work)
             if budget and not (predicted or run.stopping) and run.entry.run_seconds > budget:
                 run.stop(OUT_OF_TIME)
 

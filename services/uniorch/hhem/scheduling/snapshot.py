@@ -46,7 +46,7 @@ def demand_of(entry: Entry, needs: Needs, kinds: DeviceKinds, held: Sequence[str
         team=status.team,
         priority=asked.priority,
         weight=asked.weight,
-        remaining_steps=left if needs.timed else None,
+        remaining_steps=left if needs.timed and status.steps else None,
         done_steps=status.step if needs.timed else entry.run_seconds * fastest * (len(held) or fewest),
         held=kinds.allocation(held),
         changed_seconds=entry.changed_at,

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from uniorch.core.cluster import Device
-from uniorch.core.job import Job
+from uniorch.core.job import Job, Lengths
 from uniorch.core.resources import Script
 from uniorch.core.status import JobEvent, JobStatus, LogLine
 from uniorch.hhem.state.store import JobStore, Record, StoreError
@@ -24,7 +24,9 @@ MAX_LOG_LINES = 100_000
 WATCH_BATCH_EVENTS = 200
 WATCH_BATCH_BYTES = 128 << 10
 
-_WITHOUT_EFFECT = {"name", "source", "data", "eval_data", "seed", "steps", "shuffle", "factory_args", "eval_every"}
+_WITHOUT_EFFECT = {"name", "source", "seed", "steps", "epochs", "shuffle", "factory_args", "eval_every"}
+# These change a job's needs only by way of its lengths.
+_OF_THE_DATA = {"data", "eval_data", "eval_fraction", "chat_template", "lengths"}
 
 
 def signature_of(work: Job | Script) -> str:
@@ -32,15 +34,24 @@ def signature_of(work: Job | Script) -> str:
     scheduling = work.scheduling.model_dump_json(include={"devices", "min_devices", "chips", "mixed"})
     if isinstance(work, Script):
         return scheduling
-    job = work.model_dump_json(exclude=_WITHOUT_EFFECT | {"scheduling", "optimizer"})
-    return hashlib.sha256(f"{job}{scheduling}{work.optimizer.name}{bool(work.optimizer.momentum)}".encode()).hexdigest()
+    job = work.model_dump_json(exclude=_WITHOUT_EFFECT | _OF_THE_DATA | {"scheduling", "optimizer"})
+    lengths = work.lengths.model_dump_json(exclude={"samples"}) if work.lengths else ""
+    optimizer = f"{work.optimizer.name}{bool(work.optimizer.momentum)}"
+    return hashlib.sha256(f"{job}{lengths}{scheduling}{optimizer}".encode()).hexdigest()
+
+
+def known_steps(work: Job | Script) -> int:
+    """The steps of a job. They are 0 for a script, and for ``epochs`` of data that nobody has counted yet."""
+    if isinstance(work, Script) or (getattr(work, "epochs", None) and not (work.lengths and work.lengths.samples)):
+        return 0
+    return work.steps
 
 
 @dataclass(eq=False)
 class Entry:
     """An unfinished job in the head's memory. What follows ``record`` is not stored: a new head learns it again."""
 
-    work: Job | Script
+    submitted: Job | Script
     resume: bool
     record: Record
     changed_at: float = field(default_factory=time.time)
@@ -68,6 +79,12 @@ class Entry:
         return self.record.run_seconds + (time.time() - self.record.launched_at if self.status.devices else 0)
 
     @cached_property
+    def work(self) -> Job | Script:
+        """What was submitted, with the lengths that the workers have reported since."""
+        lengths = self.record.lengths
+        return self.submitted.with_lengths(lengths) if lengths and isinstance(self.submitted, Job) else self.submitted
+
+    @cached_property
     def signature(self) -> str:
         return signature_of(self.work)
 
@@ -79,12 +96,21 @@ class Entry:
         """Changes the status in memory only. The next update stores it."""
         self.record = replace(self.record, status=self.status_with(**changes))
 
+    def note_lengths(self, lengths: Lengths) -> None:
+        """Takes the data's lengths into the job, which may settle its steps. The next update stores both."""
+        assert isinstance(self.submitted, Job)
+        self.work = self.submitted.with_lengths(lengths)
+        self.signature = signature_of(self.work)
+        self.record = replace(self.record, lengths=lengths)
+        self.note(steps=known_steps(self.work))
+
 
 class Jobs:
-    """The table of unfinished jobs, by id."""
+    """The table of unfinished jobs, by id. ``on_lengths`` is called when one's size or needs may have changed."""
 
     def __init__(self, store: JobStore) -> None:
         self.store = store
+        self.on_lengths: Callable[[], None] = lambda: None
         self.entries = {
             record.status.id: Entry(work_from_message(request), request.resume, record)
             for request, record in store.unfinished()
@@ -123,6 +149,16 @@ class Jobs:
             self.update(entry, record, announce, **status)
         except StoreError:
             entry.note(**status)
+
+    def learn_lengths(self, entry: Entry, lengths: Lengths | None) -> bool:
+        """Stores the lengths that a job's workers report. Returns whether the job has changed by them."""
+        before = entry.work
+        if lengths is None or lengths == entry.record.lengths:
+            return False
+        entry.note_lengths(lengths)
+        self.advance(entry, announce=False)
+        self.on_lengths()
+        return entry.work != before
 
     def append(self, entry: Entry, events: Sequence[JobEvent], cursor: tuple[str, int] | None = None) -> None:
         """Adds events to the job's log. A full disk on the head loses them, but does not stop the job."""

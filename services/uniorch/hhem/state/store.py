@@ -10,6 +10,7 @@ from pathlib import Path
 
 from uniorch.core.cluster import Device, Node
 from uniorch.core.errors import InputError, LimitError, UniOrchError
+from uniorch.core.job import Lengths
 from uniorch.core.status import JobEvent, JobStatus, LogLine
 from uniorch.core.worker_protocol import StepReport
 from uniorch.rpc.convert import event_to_message, from_message, to_message
@@ -64,6 +65,10 @@ MIGRATIONS = (
         node BLOB NOT NULL      -- uniorch.v1.Node
     );
     """,
+    """
+    -- From here on a request may also hold the job's epochs, several sources of data, a chat template and lengths.
+    ALTER TABLE jobs ADD COLUMN lengths TEXT;  -- As the workers reported them, in JSON.
+    """,
 )
 
 
@@ -76,6 +81,7 @@ class Record:
     """A job's row in the database.
 
     ``consecutive_failures`` are those since the last checkpoint, and ``run_seconds`` is the time of earlier runs.
+    ``lengths`` are those of the training data, once the workers have read it.
     """
 
     status: JobStatus
@@ -84,6 +90,7 @@ class Record:
     run_seconds: float = 0.0
     launched_at: float = 0.0
     forked: bool = False
+    lengths: Lengths | None = None
 
 
 class JobStore:
@@ -158,10 +165,13 @@ class JobStore:
         return self._db.execute(query, {"team": team, "after": after, "size": size}).fetchall()
 
     def unfinished(self) -> Iterator[tuple[pb.SubmitJobRequest, Record]]:
-        columns = "request, status, cancelled, strikes, run_seconds, launched_at, forked"
+        columns = "request, status, cancelled, strikes, run_seconds, launched_at, forked, lengths"
         rows = self._db.execute(f"SELECT {columns} FROM jobs WHERE NOT ended ORDER BY number")
-        for request, status, cancelled, failures, run_seconds, launched_at, forked in rows.fetchall():
-            record = Record(_unpacked(status), bool(cancelled), failures, run_seconds, launched_at, bool(forked))
+        for request, status, cancelled, failures, run_seconds, launched_at, forked, stored in rows.fetchall():
+            lengths = Lengths.model_validate_json(stored) if stored else None
+            record = Record(
+                _unpacked(status), bool(cancelled), failures, run_seconds, launched_at, bool(forked), lengths
+            )
             yield pb.SubmitJobRequest.FromString(request), record
 
     def allocations(self) -> list[tuple[str, str, str, str]]:
@@ -218,12 +228,12 @@ class JobStore:
             raise StoreError(f"{self._path}: cannot be written ({error}); free some space on the head") from None
 
     def _replace(self, record: Record, announce: bool) -> None:
-        status = record.status
+        status, lengths = record.status, record.lengths.model_dump_json() if record.lengths else None
         self._db.execute(
             "UPDATE jobs SET status = :packed, ended = :ended, cancelled = :cancelled, "
             "strikes = :consecutive_failures, run_seconds = :run_seconds, launched_at = :launched_at, "
-            "forked = :forked WHERE id = :id",
-            {**vars(record), "packed": _packed(status), "ended": status.ended, "id": status.id},
+            "forked = :forked, lengths = :lengths WHERE id = :id",
+            {**vars(record), "packed": _packed(status), "ended": status.ended, "id": status.id, "lengths": lengths},
         )
         held = self._db.execute("SELECT device FROM allocations WHERE job_id = ?", [status.id]).fetchall()
         freed = {device for (device,) in held} - set(status.devices)
