@@ -163,6 +163,28 @@ def test_a_template_that_moves_the_system_message_and_changes_the_last_question(
     )
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        template("<turn>{{ m.role }}:{{ '(' ~ loop.previtem.content ~ ')' if loop.index == 3 }}{{ m.content }}<eos>"),
+        template("<turn>{{ m.role }}:{{ m.content }}<eos>", "<turn>model:"),
+        "{{ messages[-2].content if messages[1] }} {{ messages | length }}" + PLAIN,
+        PLAIN + "{% if not add_generation_prompt %}[{{ messages | length }} turns]{% endif %}",
+        "{# It has no {% generation %} marks. #}" + PLAIN,
+    ],
+    ids=["quotes an answer", "prompts with another header", "quotes a question", "has a footer", "mentions marks"],
+)
+def test_text_around_the_answers_is_not_trained(source):
+    assert re.findall("«(.*?)»", run(source, TWO)[0]) == ["b<eos>", "d<eos>"]
+
+
+def test_a_template_that_shortens_earlier_answers():
+    source = template("<turn>{{ m.role }}:{{ m.content if loop.last or m.role == 'user' else m.content[:1] }}<eos>")
+    text, encoded = run(source, [user("a"), assistant("b and more"), *TWO[2:]])
+    assert text == "<turn>user:a<eos><turn>assistant:b<eos><turn>user:c<eos><turn>assistant:«d<eos>»"
+    assert encoded.turns_without_target == 1
+
+
 def test_arguments_reach_the_template():
     source = "{{ documents[0].text }} {{ tone }} {{ enable_thinking }}" + PLAIN
     columns = {"documents": '[{"text": "doc"}]', "chat_template_kwargs": {"tone": "dry"}, "enable_thinking": "FALSE"}
@@ -194,7 +216,11 @@ def test_what_a_template_leaves_out_is_counted():
         ("{% for %}", {"messages": TWO}, "refuses these messages"),
         (PLAIN, {"messages": [user("a"), assistant("", tool_calls=[call()])]}, "leaves out tool calls"),
         (PLAIN.replace("in messages", "in messages if m.role != 'tool'"), {"messages": [result("x"), *TWO]}, "'tool'"),
-        (PLAIN.replace("in messages", "in messages | reverse"), {"messages": TWO}, "not certain .* generation"),
+        (
+            template("<turn>{{ 'call' if m.tool_calls else m.role }}:{{ m.content }}{{ m.tool_calls }}<eos>"),
+            {"messages": [user("a"), assistant("", tool_calls=[call()])]},
+            "not certain .* generation",
+        ),
         (PLAIN, {"messages": TWO, "chat_template_kwargs": {"tokenize": True}}, "tokenize is not a variable"),
     ],
 )

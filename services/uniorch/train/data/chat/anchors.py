@@ -16,6 +16,7 @@ from uniorch.train.data.offsets import Span
 
 END_OF_REASONING = "</think>"
 _SEARCHED_CHARACTERS = 120
+_COMMENT = re.compile(r"\{#.*?#\}", re.DOTALL)
 _MARK = re.compile(r"\{%([-+]?)\s*(generation|endgeneration)\s*([-+]?)%\}")
 
 
@@ -39,7 +40,7 @@ def visible(message: Message) -> str:
 
 
 def has_marks(template: str) -> bool:
-    return _MARK.search(template) is not None
+    return _MARK.search(_COMMENT.sub("", template)) is not None
 
 
 class Anchors:
@@ -79,10 +80,11 @@ class Anchors:
         located = Located("".join(pieces[::4]))
         place = opened = 0
         calls = set()
+        contents: dict[int, list[int]] = {}
         for text, kind, index, number in zip(*(pieces[start::4] for start in range(4)), strict=False):
             place += len(text)
             if kind == "0":
-                located.contents[int(index)] = place
+                contents.setdefault(int(index), []).append(place)
             elif kind == "1" and (index, number) not in calls:  # A tool's result may repeat the name.
                 calls.add((index, number))
                 located.calls.setdefault(int(index), []).append(place)
@@ -90,6 +92,10 @@ class Anchors:
                 opened = place
             elif kind == "3":
                 located.marks.append((opened, place))
+        # A template may quote a message elsewhere too. Its own place is the first after the message before.
+        place = 0
+        for message, places in sorted(contents.items()):
+            place = located.contents[message] = next((each for each in places if each >= place), places[-1])
         return located
 
     def _distance_from_end(self, text: str) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from uniorch.train.data.chat.anchors import Anchors, Located, has_marks, visible
 from uniorch.train.data.chat.template import Template, TemplateError
-from uniorch.train.data.messages import ASSISTANT, Message
+from uniorch.train.data.messages import ASSISTANT, REASONING_KEYS, Message
 from uniorch.train.data.rows import ChatRow, RowError
 
 ANOTHER_TEMPLATE = "set chat_template to one that has a place for them"
@@ -47,6 +47,11 @@ class Conversation:
         except TemplateError:
             return None
         return self._anchors.locate(text)
+
+    def is_plain(self, index: int) -> bool:
+        """Whether an answer is its content alone, with no reasoning or tool call."""
+        message = self.messages[index]
+        return visible(message) == message["content"] and not any(map(message.get, ("tool_calls", *REASONING_KEYS)))
 
     def lacks_content(self, index: int) -> bool:
         content = visible(self.messages[index]).strip()

@@ -75,8 +75,11 @@ class Template:
     def _frame(self, opening: list[Message], arguments: dict[str, Any]) -> Frame:
         _, first, question, last = (message["content"] for message in _TRIAL)
         text = self.render(opening + _TRIAL, arguments)
-        ending = text[text.rindex(last) + len(last) :]
-        gap = text[text.rindex(first) + len(first) : text.rindex(question)]
+        if self._needs_parts and re.search(rf"""['"]text['"]: *['"]{last}""", text):
+            raise ValueError("The template writes the list, not its text.")
+        ending = text[text.index(last) + len(last) :]
+        asking = text.rindex(question)
+        gap = text[:asking].partition(first)[2] or ending  # Some templates leave earlier answers out.
         asked, prompt = (self.render(opening + _TRIAL[:1], arguments, prompt=flag) for flag in (False, True))
         header = prompt[self.units.shared(prompt, asked) :]
 
@@ -88,5 +91,5 @@ class Template:
             end = tags[0].end()
             closing = gap[: end + 1] if gap.startswith("\n", end) else gap[:end]
             if has_words and ending.startswith(closing):
-                return Frame(ending[len(closing) :], closing, ending, closing)
+                return Frame(header or ending[len(closing) :], closing, ending, closing)
         return Frame(header, closing, ending, ending)

@@ -76,10 +76,26 @@ class TurnFinder:
             turn = self._rest(index, context, start, places, ceiling)
             if turn and floor <= start <= min(places, default=start) and turn.spans[0][1] <= ceiling:
                 return self._with_late_content(index, turn) if late else turn
+        if turn := self._bare_content(index, floor):
+            return turn
         message = self._chat.messages[index]
         if not visible(message).strip() and "tool_calls" not in message:
             return None  # An empty answer, which many templates skip.
         raise UncertainTurnError(index)
+
+    def _bare_content(self, index: int, floor: int) -> Turn | None:
+        """An answer's content and the closing right after it, for a header that is not the generation prompt's."""
+        start = self._content_start(index)
+        if start is None or not self._chat.is_plain(index):
+            return None
+        end = start + len(self._chat.messages[index]["content"].strip())
+        if start > floor and self._text[start - 1] == " ":
+            start -= 1
+        for closing in (self._frame.closing, self._frame.last_closing):
+            closed = re.compile(rf"\s*?{re.escape(closing)}").match(self._text, end)
+            if closed and closing:
+                return Turn([(start, closed.end())])
+        return None if self._frame.closing else Turn([(start, end)])
 
     def _places(self, index: int) -> tuple[list[int], bool]:
         """An answer's anchors, and whether its content comes late: Gemma 4 writes it after the tools' results."""
@@ -156,7 +172,7 @@ class TurnFinder:
         )
 
     def _after_header(self, index: int, header: str, floor: int, ceiling: int) -> int | None:
-        """The end of the best match for a generation prompt. Without one, the answer's content starts it."""
+        """The end of the best match for a generation prompt."""
         first = self._units.unit.match(header.lstrip())
         if (content := self._content_start(index)) is not None:
             ceiling = min(ceiling, content)
@@ -167,16 +183,14 @@ class TurnFinder:
             if shared > best and (found := self._before_prefill(index, header.lstrip(), position)) is not None:
                 best, start = shared, found
             position += 1
-        if start is None and self._chat.messages[index].keys() <= {"role", "content"}:
-            return content - 1 if content and content > floor and self._text[content - 1] == " " else content
         return start
 
     def _rest(self, index: int, context: list[int], start: int, places: list[int], ceiling: int) -> Turn | None:
         """The turn that begins at ``start``."""
         frame, text = self._frame, self._text
         if index == len(self._roles) - 1:
-            surplus = len(frame.ending) - len(frame.last_closing) if text.endswith(frame.ending) else 0
-            return Turn([(start, len(text) - surplus)])
+            closed = text.rfind(frame.last_closing, start) if frame.ending != frame.last_closing else -1
+            return Turn([(start, len(text) if closed < 0 else closed + len(frame.last_closing))])
         if (through := self._chat.excerpt([*context, index], calls_only=self._places(index)[1])) is None:
             return self._up_to_closing(start, max(places, default=start), ceiling)
         if not places:
