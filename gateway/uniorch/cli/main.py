@@ -79,6 +79,18 @@ def conformance(
 
 
 @app.command()
+def data(
+    job: JobArgument,
+    show: Annotated[int, typer.Option(min=0, max=10_000, metavar="N", help="Print N samples, targets marked.")] = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Check and tokenize a job's data, and show what would be trained. It takes no device."""
+    from uniorch.cli.data import run_data
+
+    run_data(job, show, as_json=as_json)
+
+
+@app.command()
 def plan(
     job: JobArgument,
     cluster: ClusterOption = None,

@@ -8,13 +8,13 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
+from uniorch.cli.data import with_prepared_data
 from uniorch.cli.embedded import LocalFleet, embedded_client
 from uniorch.cli.output.signals import on_interrupt
 from uniorch.cli.output.terminal import make_console, printable
 from uniorch.cli.progress import Progress
 from uniorch.core.chip import chip_backends
 from uniorch.core.errors import InputError, UniOrchError
-from uniorch.core.formats.data_rows import preview_data
 from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.job import Job
 from uniorch.core.worker_protocol import progress_line
@@ -28,13 +28,13 @@ log = logging.getLogger(__name__)
 
 def run_train(job_path: Path, cluster: Path | None, output: Path, *, resume: bool) -> None:
     job, fleet = Job.from_file(job_path), LocalFleet.load(cluster, to_run=True)
-    preview_data(job)
     OutputFolder(output).check_usable(resume=resume)
     for node in fleet.described.nodes if fleet.described else ():
         log.warning("node '%s' is not on this machine, so the job runs without it", node.name)
     try:
+        job = with_prepared_data(job, OutputFolder(output))
         status = asyncio.run(_train(job, fleet, output, resume))
-    except asyncio.CancelledError:
+    except (asyncio.CancelledError, KeyboardInterrupt):
         raise UniOrchError("interrupted before training began") from None
     folder = shlex.quote(str(output))
     if status.state == "succeeded":

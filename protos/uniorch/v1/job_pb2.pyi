@@ -193,8 +193,31 @@ class Lengths(_message.Message):
     most_tokens: int
     def __init__(self, samples: _Optional[int] = ..., mean_tokens: _Optional[float] = ..., mean_squared_tokens: _Optional[float] = ..., mean_targets: _Optional[float] = ..., most_tokens: _Optional[int] = ...) -> None: ...
 
+class DataSource(_message.Message):
+    __slots__ = ("path", "split", "subset", "revision", "columns", "weight")
+    class Column(_message.Message):
+        __slots__ = ("name", "named")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        NAMED_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        named: str
+        def __init__(self, name: _Optional[str] = ..., named: _Optional[str] = ...) -> None: ...
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    SUBSET_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    split: str
+    subset: str
+    revision: str
+    columns: _containers.RepeatedCompositeFieldContainer[DataSource.Column]
+    weight: float
+    def __init__(self, path: _Optional[str] = ..., split: _Optional[str] = ..., subset: _Optional[str] = ..., revision: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[DataSource.Column, _Mapping]]] = ..., weight: _Optional[float] = ...) -> None: ...
+
 class JobSpec(_message.Message):
-    __slots__ = ("source", "name", "model", "tokenizer", "factory", "factory_args", "data", "eval_data", "eval_every", "sequence_length", "global_batch_size", "microbatch_size", "steps", "seed", "shuffle", "precision", "recompute", "checkpoint_every", "keep_checkpoints", "tensorboard", "optimizer", "lora", "replica_layout", "even_layout", "layer_times", "scheduling", "lengths")
+    __slots__ = ("source", "name", "model", "tokenizer", "factory", "factory_args", "data", "eval_data", "eval_every", "sequence_length", "global_batch_size", "microbatch_size", "steps", "seed", "shuffle", "precision", "recompute", "checkpoint_every", "keep_checkpoints", "tensorboard", "optimizer", "lora", "replica_layout", "even_layout", "layer_times", "scheduling", "lengths", "data_sources", "eval_data_sources", "epochs", "eval_fraction", "chat_template")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -222,6 +245,11 @@ class JobSpec(_message.Message):
     LAYER_TIMES_FIELD_NUMBER: _ClassVar[int]
     SCHEDULING_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    DATA_SOURCES_FIELD_NUMBER: _ClassVar[int]
+    EVAL_DATA_SOURCES_FIELD_NUMBER: _ClassVar[int]
+    EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    EVAL_FRACTION_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     source: str
     name: str
     model: str
@@ -249,4 +277,9 @@ class JobSpec(_message.Message):
     layer_times: str
     scheduling: Scheduling
     lengths: Lengths
-    def __init__(self, source: _Optional[str] = ..., name: _Optional[str] = ..., model: _Optional[str] = ..., tokenizer: _Optional[str] = ..., factory: _Optional[str] = ..., factory_args: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., data: _Optional[str] = ..., eval_data: _Optional[str] = ..., eval_every: _Optional[int] = ..., sequence_length: _Optional[int] = ..., global_batch_size: _Optional[int] = ..., microbatch_size: _Optional[int] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., precision: _Optional[_Union[Precision, str]] = ..., recompute: _Optional[_Union[Recompute, str]] = ..., checkpoint_every: _Optional[int] = ..., keep_checkpoints: _Optional[int] = ..., tensorboard: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., lora: _Optional[_Union[Lora, _Mapping]] = ..., replica_layout: _Optional[_Iterable[_Union[ReplicaLayout, _Mapping]]] = ..., even_layout: _Optional[_Union[EvenLayout, _Mapping]] = ..., layer_times: _Optional[str] = ..., scheduling: _Optional[_Union[Scheduling, _Mapping]] = ..., lengths: _Optional[_Union[Lengths, _Mapping]] = ...) -> None: ...
+    data_sources: _containers.RepeatedCompositeFieldContainer[DataSource]
+    eval_data_sources: _containers.RepeatedCompositeFieldContainer[DataSource]
+    epochs: float
+    eval_fraction: float
+    chat_template: str
+    def __init__(self, source: _Optional[str] = ..., name: _Optional[str] = ..., model: _Optional[str] = ..., tokenizer: _Optional[str] = ..., factory: _Optional[str] = ..., factory_args: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., data: _Optional[str] = ..., eval_data: _Optional[str] = ..., eval_every: _Optional[int] = ..., sequence_length: _Optional[int] = ..., global_batch_size: _Optional[int] = ..., microbatch_size: _Optional[int] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., precision: _Optional[_Union[Precision, str]] = ..., recompute: _Optional[_Union[Recompute, str]] = ..., checkpoint_every: _Optional[int] = ..., keep_checkpoints: _Optional[int] = ..., tensorboard: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., lora: _Optional[_Union[Lora, _Mapping]] = ..., replica_layout: _Optional[_Iterable[_Union[ReplicaLayout, _Mapping]]] = ..., even_layout: _Optional[_Union[EvenLayout, _Mapping]] = ..., layer_times: _Optional[str] = ..., scheduling: _Optional[_Union[Scheduling, _Mapping]] = ..., lengths: _Optional[_Union[Lengths, _Mapping]] = ..., data_sources: _Optional[_Iterable[_Union[DataSource, _Mapping]]] = ..., eval_data_sources: _Optional[_Iterable[_Union[DataSource, _Mapping]]] = ..., epochs: _Optional[float] = ..., eval_fraction: _Optional[float] = ..., chat_template: _Optional[str] = ...) -> None: ...

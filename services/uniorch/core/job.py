@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+import fractions
+import glob
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, field_validator, model_validator
 
 from uniorch.core.errors import InputError
+from uniorch.core.formats.data_kinds import kind_of
 from uniorch.core.formats.files import read_settings
-from uniorch.core.formats.schema import UNION_TAG, AnyCase, Real, Settings, Whole, describe_problem, validate
+from uniorch.core.formats.schema import (
+    UNION_TAG,
+    AnyCase,
+    Real,
+    Settings,
+    Whole,
+    describe_problem,
+    normalise_key,
+    refuse_repeats,
+    validate,
+)
 from uniorch.core.resources import Scheduling, Script
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -20,6 +34,9 @@ Fraction = Annotated[Real, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 
 BYTE_TOKENIZER = "bytes"
+DATA_FIELDS = ("data", "eval_data")
+MAX_STEPS = 10**9
+EPOCHS_OR_STEPS = "epochs: takes the place of steps; remove one of the two"
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -81,6 +98,50 @@ Layout = Annotated[
 ]
 
 
+def _lower_keys(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    keys = [normalise_key(key) for key in value]
+    refuse_repeats(keys, "keep one of the two")
+    return dict(zip(keys, value.values(), strict=True))
+
+
+class DataSource(Settings):
+    """A file, folder, glob or hub id with rows. ``columns`` maps our names to those that the rows have."""
+
+    path: Text
+    split: Text | None = None
+    subset: Text | None = None
+    revision: Text | None = None
+    columns: Annotated[dict[str, Text], BeforeValidator(_lower_keys)] = Field(default_factory=dict)
+    weight: Annotated[Real, Field(gt=0, le=10**6)] = 1.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, data: Any) -> Any:
+        return {"path": data} if isinstance(data, str) else data
+
+    @property
+    def is_on_hub(self) -> bool:
+        return not self.path.startswith("/")
+
+
+def _data_form(value: Any) -> str:
+    return UNION_TAG + ("list" if isinstance(value, list | tuple) else "source" if _is_source(value) else "path")
+
+
+def _is_source(value: Any) -> bool:
+    return isinstance(value, dict | DataSource)
+
+
+Data = Annotated[
+    Annotated[Text, Tag(UNION_TAG + "path")]
+    | Annotated[DataSource, Tag(UNION_TAG + "source")]
+    | Annotated[tuple[DataSource, ...], Field(min_length=1, max_length=1000), Tag(UNION_TAG + "list")],
+    Discriminator(_data_form),
+]
+
+
 class JobFile(Settings):
     """The keys of a job file; docs/files.md describes them."""
 
@@ -89,13 +150,16 @@ class JobFile(Settings):
     tokenizer: Text | None = None
     factory: Text | None = None
     factory_args: dict[str, JsonValue] = Field(default_factory=dict)
-    data: Text | None = None
-    eval_data: Text | None = None
+    data: Data | None = None
+    eval_data: Data | None = None
+    eval_fraction: Fraction | None = None
+    chat_template: Text | None = None
     eval_every: Steps = 100
     sequence_length: Annotated[Whole, Field(ge=2, le=1 << 20)] = 512
     global_batch_size: Count
     microbatch_size: Count | None = None
-    steps: Annotated[Whole, Field(ge=1, le=10**9)] = 100
+    steps: Annotated[Whole, Field(ge=1, le=MAX_STEPS)] = 100
+    epochs: Annotated[Real, Field(gt=0, le=10**6)] | None = None
     seed: Annotated[Whole, Field(ge=0, lt=1 << 32)] = 0
     shuffle: bool = True
     precision: Annotated[Literal["auto", Precision], AnyCase] = "auto"
@@ -113,16 +177,35 @@ class JobFile(Settings):
     def _one_source_of_model(self) -> JobFile:
         if self.factory is None and self.model is None:
             raise ValueError("model: is missing; add a hub id or a folder")
-        for key in ("model", "tokenizer", "data", "eval_data", "lora", "layer_times") if self.factory else ():
+        of_a_model = ("model", "tokenizer", *DATA_FIELDS, "eval_fraction", "chat_template", "epochs", "lora")
+        for key in (*of_a_model, "layer_times") if self.factory else ():
             if getattr(self, key) is not None:
                 raise ValueError(f"{key}: does not go with 'factory', which supplies the model and data; remove one")
         if self.layout is not None and (self.scheduling.devices or self.scheduling.min_devices or self.scheduling.fork):
             raise ValueError("scheduling: a layout decides the devices, so leave out devices, min_devices and fork")
         return self
 
+    @model_validator(mode="after")
+    def _no_rival_keys(self) -> JobFile:
+        # A Job holds the steps that its epochs come to.
+        if self.epochs and "steps" in self.model_fields_set and not isinstance(self, Job):
+            raise ValueError(EPOCHS_OR_STEPS)
+        if self.eval_fraction and self.eval_data:
+            raise ValueError("eval_fraction: takes the place of eval_data; remove one of the two")
+        if any(source.weight != 1 for source in self.sources("eval_data")):
+            raise ValueError("eval_data: every held-out sample counts once; remove the weight")
+        return self
+
+    def sources(self, field: str) -> tuple[DataSource, ...]:
+        """Those of ``data`` or ``eval_data``, in whichever form they were written."""
+        written = getattr(self, field) or ()
+        if isinstance(written, tuple):
+            return written
+        return (DataSource.model_construct(path=written) if isinstance(written, str) else written,)
+
 
 class Lengths(Settings):
-    """The lengths of a job's samples, in tokens. ``samples`` is None where only the data's first rows were read."""
+    """The lengths of a job's samples, in tokens. ``samples`` is None where only some of the rows were read."""
 
     samples: Annotated[Whole, Field(ge=1)] | None = None
     mean_tokens: Annotated[Real, Field(gt=0, le=1 << 20)]
@@ -156,7 +239,13 @@ class Job(JobFile):
         return _resolve(written, Path.cwd(), "job")
 
     def with_lengths(self, lengths: Lengths) -> Job:
-        return self.model_copy(update={"lengths": lengths})
+        """The job with its data's lengths, and with the steps that its ``epochs`` come to, if those are known."""
+        steps = self.steps
+        if self.epochs and lengths.samples:
+            steps = math.ceil(fractions.Fraction(str(self.epochs)) * lengths.samples / self.global_batch_size)
+            if steps > MAX_STEPS:
+                raise self.error("epochs", f"that is {steps:,} steps, and the limit is {MAX_STEPS:,}; lower it")
+        return self.model_copy(update={"lengths": lengths, "steps": steps})
 
     def error(self, field: str, problem: str) -> InputError:
         return InputError(f"{self.source}: {field}: {problem}")
@@ -173,6 +262,10 @@ def most_devices(work: Job | Script) -> int:
     return work.scheduling.devices or 0
 
 
+def _names_a_file(path: Path) -> bool:
+    return kind_of(path) is not None or path.suffix.lower() in (".jinja", ".j2")
+
+
 def _resolve(written: JobFile, folder: Path, source: str) -> Job:
     job = Job(**dict(written), source=source)
 
@@ -184,10 +277,31 @@ def _resolve(written: JobFile, folder: Path, source: str) -> Job:
         except (OSError, RuntimeError) as error:
             raise InputError(f"{source}: '{value:.200}' is not a usable path ({error}); correct it") from None
 
-    paths = {}
-    for field in ("data", "eval_data", "layer_times"):
-        if value := getattr(job, field):
-            paths[field] = str(located(value))
+    def path_or_hub_id(value: str) -> str:
+        """Only org/name can be a hub id, and only if it does not look like a path that is not there yet."""
+        path = located(value)
+        if path.exists():
+            return str(path)
+        if "://" in value:
+            raise InputError(f"{source}: '{value:.200}' is an address; download it, or give a hub id such as org/name")
+        if "/" in value and _HUB_ID.fullmatch(value) and not (path.parent.exists() or _names_a_file(path)):
+            return value
+        if glob.escape(value) != value and path.is_relative_to(base := folder.resolve()):
+            return str(Path(glob.escape(str(base)), path.relative_to(base)))  # The job's folder is no pattern.
+        return str(path)
+
+    def resolved(data: Any) -> Any:
+        if isinstance(data, tuple):
+            return tuple(map(resolved, data))
+        return path_or_hub_id(data) if isinstance(data, str) else data.model_copy(update={"path": resolved(data.path)})
+
+    paths = {field: resolved(value) for field in DATA_FIELDS if (value := getattr(job, field))}
+    if job.chat_template:
+        if "{{" in job.chat_template or "{%" in job.chat_template:
+            raise job.error("chat_template", "holds a template's text; save that as a file, and name the file")
+        paths["chat_template"] = path_or_hub_id(job.chat_template)
+    if job.layer_times:
+        paths["layer_times"] = str(located(job.layer_times))
     for field in ("model", "tokenizer"):
         if (value := getattr(job, field)) and (field, value.lower()) == ("tokenizer", BYTE_TOKENIZER):
             paths[field] = BYTE_TOKENIZER

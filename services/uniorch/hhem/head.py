@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import os
 import secrets
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from uniorch.core.caller import Caller, team_of
 from uniorch.core.cluster import ClusterFile
+from uniorch.core.data.files import MISSING_DATA, named_paths
 from uniorch.core.errors import InputError, LimitError, NotFoundError, PermissionDeniedError
 from uniorch.core.formats.run_folder import STATUS, OutputFolder
 from uniorch.core.job import Job, most_devices
@@ -34,7 +36,7 @@ MAX_UNFINISHED_JOBS = 10_000
 MAX_REQUEST_ID_CHARACTERS = 128
 SWEEP_SECONDS = 600.0
 
-_PATH_FIELDS = ("model", "tokenizer", "data", "eval_data", "layer_times", "factory")
+_PATH_FIELDS = ("model", "tokenizer", "layer_times", "factory")
 
 
 class Head:
@@ -156,7 +158,7 @@ class Head:
                 raise InputError("upload: the team has none with this id; send the working folder first")
             return 0
         if work.factory is None and work.data is None:
-            raise work.error("data", "is missing; name a .txt or .jsonl file")
+            raise work.error("data", MISSING_DATA)
         saved = await asyncio.to_thread(OutputFolder(Path(output)).checkpoint_steps) if request.resume else []
         return max(0, known_steps(work) - max(saved, default=0))
 
@@ -164,19 +166,21 @@ class Head:
         """Refuses a path that lies in the output folder of another team's job."""
         if caller.is_admin:
             return
-        paths = {"output": output} | {name: getattr(work, name, None) or "" for name in _PATH_FIELDS}
-        for field, job_id in await asyncio.to_thread(_enclosing_jobs, paths):
+        named = [("output", output), *((name, getattr(work, name, None) or "") for name in _PATH_FIELDS)]
+        paths = itertools.chain(named, named_paths(work) if isinstance(work, Job) else ())
+        for field, path, job_id in await asyncio.to_thread(_enclosing_jobs, paths):
             if (owner := self._jobs.status(job_id)) and not caller.sees(owner.team):
-                raise PermissionDeniedError(f"{field}: {paths[field]} belongs to a job of another team; use your own")
+                raise PermissionDeniedError(f"{field}: {path} belongs to a job of another team; use your own")
 
 
-def _enclosing_jobs(paths: dict[str, str]) -> list[tuple[str, str]]:
-    fields: dict[str, str] = {}
-    for field, path in paths.items():
+def _enclosing_jobs(paths: Iterable[tuple[str, str]]) -> list[tuple[str, str, str]]:
+    """Each field and path that lies in a job's output folder, with that job's id."""
+    fields: dict[str, tuple[str, str]] = {}
+    for field, path in paths:
         folder = os.path.realpath(path) if path.startswith("/") else ""
         while folder:
-            fields[folder], folder = field, folder.rpartition("/")[0]
+            fields[folder], folder = (field, path), folder.rpartition("/")[0]
     outputs = (
-        (field, OutputFolder(Path(each))) for each, field in fields.items() if os.access(f"{each}/{STATUS}", os.F_OK)
+        (named, OutputFolder(Path(each))) for each, named in fields.items() if os.access(f"{each}/{STATUS}", os.F_OK)
     )
-    return [(field, str(job_id)) for field, output in outputs if (job_id := output.read_status().get("job_id"))]
+    return [(*named, str(job_id)) for named, output in outputs if (job_id := output.read_status().get("job_id"))]

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 from uniorch.core.cluster import ClusterFile
 from uniorch.core.errors import InputError
 from uniorch.core.formats.schema import describe_problem, validate
-from uniorch.core.job import Job
+from uniorch.core.job import DATA_FIELDS, EPOCHS_OR_STEPS, DataSource, Job
 from uniorch.core.resources import Script
 from uniorch.core.status import Exited, JobStatus, LogLine, Worker
 from uniorch.core.worker_protocol import Failure, Saved, StepReport, Training
@@ -67,7 +67,18 @@ def event_from_message(message: Message) -> Any:
 
 def job_to_message(job: Job) -> job_pb2.JobSpec:
     form = "replica_layout" if isinstance(job.layout, tuple) else "even_layout"
-    return to_message({**dict(job), form: job.layout}, job_pb2.JobSpec)
+    fields = {**dict(job), form: job.layout}
+    for field in DATA_FIELDS:
+        if not isinstance(fields[field], str):
+            del fields[field]
+            fields[f"{field}_sources"] = [_source_fields(source) for source in job.sources(field)]
+    if job.epochs:
+        del fields["steps"]  # They follow from the lengths.
+    return to_message(fields, job_pb2.JobSpec)
+
+
+def _source_fields(source: DataSource) -> dict[str, Any]:
+    return {**dict(source), "columns": [{"name": name, "named": named} for name, named in source.columns.items()]}
 
 
 def job_from_message(message: job_pb2.JobSpec) -> Job:
@@ -76,7 +87,17 @@ def job_from_message(message: job_pb2.JobSpec) -> Job:
     if len(layouts) > 1:
         raise InputError("job: set replica_layout or even_layout, not both")
     fields["layout"] = layouts[0] if layouts else None
-    return validate(Job, fields, lambda *problem: InputError(f"job: {describe_problem(*problem)}"))
+    for field in DATA_FIELDS:
+        if sources := fields.pop(f"{field}_sources", None):
+            if field in fields:
+                raise InputError(f"job: set {field} or {field}_sources, not both")
+            for source in sources:
+                source["columns"] = {column["name"]: column["named"] for column in source.get("columns", ())}
+            fields[field] = sources
+    if "epochs" in fields and "steps" in fields:
+        raise InputError(f"job: {EPOCHS_OR_STEPS}")
+    job = validate(Job, fields, lambda *problem: InputError(f"job: {describe_problem(*problem)}"))
+    return job.with_lengths(job.lengths) if job.lengths else job
 
 
 def work_from_message(message: Any) -> Job | Script:

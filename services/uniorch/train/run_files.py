@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import logging
 import shutil
-from functools import cache
-from pathlib import Path
+import time
 
+from uniorch.core.data.preparation import prepared
+from uniorch.core.data.recipe import Recipe
+from uniorch.core.data.summary import Summary, read_summary
+from uniorch.core.formats.files import link_or_copy
 from uniorch.core.formats.run_folder import OutputFolder
-from uniorch.train.data.store import file_digest, write_samples
-from uniorch.train.data.tokenizer import copy_tokenizer, load_tokenizer
+from uniorch.core.job import Lengths
+from uniorch.train.data.tokenizer import copy_tokenizer
 from uniorch.train.model.lora import ADAPTER
 from uniorch.train.model.source import ModelSource
 
+PROGRESS_SECONDS = 10.0
 
-def prepare_files(source: ModelSource, output: OutputFolder, *, resuming: bool) -> None:
-    """On one rank: copies what an export needs, then checks and tokenizes all the data."""
+log = logging.getLogger(__name__)
+
+
+def prepare_files(source: ModelSource, recipe: Recipe, output: OutputFolder, *, resuming: bool) -> Lengths:
+    """On one rank: copies what an export needs, and the samples, which are made now unless the cache has them."""
     job, folder = source.job, output.model_files
     if not (resuming and folder.exists()):
         shutil.rmtree(folder, ignore_errors=True)
@@ -26,9 +34,27 @@ def prepare_files(source: ModelSource, output: OutputFolder, *, resuming: bool) 
             skeleton.peft_config[ADAPTER].save_pretrained(folder)
         if (generation := source.folder / "generation_config.json").exists():
             shutil.copyfile(generation, folder / generation.name)
-        copy_tokenizer(job, source.folder, folder)
-    tokenizer = cache(lambda: load_tokenizer(job, folder))
-    for field in ("data", "eval_data"):
-        if name := getattr(job, field):
-            key = repr((file_digest(Path(name)), job.sequence_length, job.model, job.tokenizer, source.vocabulary))
-            write_samples(Path(name), output.tokens / field, key, job.sequence_length, source.vocabulary, tokenizer)
+        copy_tokenizer(recipe, folder)
+    summary = read_summary(output.tokens, recipe.key) or _fetch_samples(recipe, output)
+    for warning in recipe.warnings(summary):
+        log.warning("%s", warning)
+    return summary.lengths
+
+
+def _fetch_samples(recipe: Recipe, output: OutputFolder) -> Summary:
+    """All ranks read them from the output folder, since only that is shared, and the cache may drop them."""
+    shutil.rmtree(output.tokens, ignore_errors=True)
+    told_at = time.monotonic()
+
+    def tell(done: float, tokens: int) -> None:
+        nonlocal told_at
+        if time.monotonic() - told_at >= PROGRESS_SECONDS:
+            told_at = time.monotonic()
+            print(f"Tokenizing: {done:.0%}, {tokens:,} tokens", flush=True)
+
+    with prepared(recipe, tell, scratch=output.path) as (folder, summary):
+        for name in summary.file_bytes:
+            (output.tokens / name).parent.mkdir(parents=True, exist_ok=True)
+            link_or_copy(folder / name, output.tokens / name)
+    summary.write(output.tokens)
+    return summary

@@ -13,15 +13,16 @@ from typing import Any
 
 import torch.distributed as dist
 
+from uniorch.core.data.recipe import Recipe, check_identity
 from uniorch.core.errors import InputError, UnavailableError
 from uniorch.core.family import model_families
 from uniorch.core.formats.run_folder import FolderBusyError, OutputFolder
 from uniorch.core.host.plugin_loader import Plugins
+from uniorch.core.job import Lengths
 from uniorch.core.status import State, Worker
 from uniorch.core.worker_protocol import Assignment, Directive, Saved, Training, save_plan
 from uniorch.train.agent_link import AgentLink
 from uniorch.train.checkpoint.manager import Checkpoints, Manifest, read_manifest
-from uniorch.train.data.store import file_digest
 from uniorch.train.metrics import Records
 from uniorch.train.parallel.rank_layout import Placement, from_all_ranks, on_first_rank
 from uniorch.train.parallel.zero_optimizer import learning_rate
@@ -30,7 +31,7 @@ from uniorch.train.workloads.base import Workload
 
 
 class Session:
-    """Every method is collective. Only rank 0 has ``records``, and only it reports to its agent.
+    """Every method is collective. Only rank 0 has ``records`` and a ``recipe``, and only it reports to its agent.
 
     A copy of a forked job starts from the checkpoint in the job's folder, the origin, and writes to one of its own.
     """
@@ -43,6 +44,7 @@ class Session:
         self._plugins = Plugins.installed()
         self._placement = Placement(assignment.plan, dist.get_rank(), self._plugins)
         self._records: Records | None = None
+        self._recipe: Recipe | None = None
         self._held = ExitStack()
 
     def run(self) -> None:
@@ -70,6 +72,7 @@ class Session:
                 if retry:
                     raise UnavailableError(f"{self._output.path}: an earlier attempt is still writing here") from None
                 raise
+            self._recipe = Recipe.of(self._job, self._origin) if self._job.model else None
             self._identity = self._describe_run()
             self._manifest = self._newest_manifest()
             self._records = Records(self._assignment, self._output, workers, resuming=self._assignment.resume or retry)
@@ -91,26 +94,18 @@ class Session:
     def _describe_run(self) -> dict[str, Any]:
         job = self._job
         identity = job.model_dump(mode="json", include={"sequence_length", "global_batch_size", "seed", "shuffle"})
-        identity["data"] = file_digest(Path(job.data)) if job.data else None
         identity["lora"] = job.lora and job.lora.model_dump(mode="json", exclude={"dropout"})
         identity["optimizer.name"] = job.optimizer.name
-        return identity
+        return identity | (self._recipe.identity if self._recipe else {})
 
     def _newest_manifest(self) -> Manifest | None:
         steps = self._origin.checkpoint_steps()
         if not steps:
             return None
         manifest = read_manifest(self._origin.checkpoint(steps[-1]))
-        for field, saved in manifest.identity.items():
-            if saved != self._identity.get(field, saved):
-                change = "the file has changed since" if field == "data" else f"was {saved} at"
-                raise self._job.error(
-                    field,
-                    f"{change} the checkpoint in {self._output.path}; restore it, or export the model and start a "
-                    "new run from that",
-                )
-        if manifest.step > self._job.steps:
-            raise self._job.error("steps", f"the run is already at step {manifest.step}; raise it to train further")
+        check_identity(self._job, self._origin, manifest.identity, self._identity)
+        if self._recipe:
+            self._recipe.check_unchanged(self._origin)
         return manifest
 
     def _build_workload(self) -> Workload:
@@ -125,11 +120,22 @@ class Session:
 
         source = ModelSource(self._job, model_families(self._plugins))
         source.skeleton()  # Imports the model's code on all ranks at once, instead of after rank 0 has.
-        on_first_rank(lambda: prepare_files(source, self._output, resuming=self._manifest is not None))
+
+        def prepare() -> Lengths:
+            assert self._recipe is not None
+            return prepare_files(source, self._recipe, self._output, resuming=self._manifest is not None)
+
+        self._job = source.job = self._job.with_lengths(on_first_rank(prepare))
         return LanguageModelWorkload(source, self._output, self._placement)
 
     def _train(self) -> None:
-        job, workload = self._job, self._build_workload()
+        workload = self._build_workload()
+        job = self._job
+        if self._manifest and self._manifest.step > job.steps:
+            raise job.error(
+                "epochs" if job.epochs else "steps",
+                f"the run is already at step {self._manifest.step}; raise it to train further",
+            )
         trainer = Trainer(job, self._placement, workload, self._directive, watched=self._link.connected)
         state = trainer.weights, trainer.optimizer, workload.buffers
         checkpoints = Checkpoints(self._output, 1 if self._fork else job.keep_checkpoints, *state)
@@ -140,7 +146,7 @@ class Session:
         if self._records:
             save_plan(self._output.saved_plan, job, self._assignment.plan)
             self._records.begin(0 if self._fork else step)
-            self._link.send(Training(step))
+            self._link.send(Training(step, job.lengths))
         self._link.ready(self._placement.rank)
         trainer.start_clock()
         while step < end and not trainer.stop_requested:

@@ -8,9 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
 
+from uniorch.cli.data import with_lengths_to_submit
 from uniorch.cli.output.terminal import print_json, printable
 from uniorch.core.errors import InputError, UniOrchError
-from uniorch.core.formats.data_rows import preview_data
 from uniorch.core.formats.schema import describe_problem, validate
 from uniorch.core.job import Job
 from uniorch.core.status import JobEvent, JobStatus
@@ -19,9 +19,7 @@ from uniorch.sdk import Client, LogLine, Saved, StepReport
 
 
 def job_with(path: Path, name: str | None, scheduling: dict[str, Any]) -> Job:
-    job = Job.from_file(path)
-    if not job.data or Path(job.data).exists():  # Otherwise it may well be on the fleet's disks alone.
-        preview_data(job)
+    job = with_lengths_to_submit(Job.from_file(path))
     asked = {**job.scheduling.model_dump(exclude_unset=True), **scheduling}
     changed = {**job.model_dump(), "name": name or job.name, "scheduling": asked}
     return validate(Job, changed, lambda *problem: InputError(describe_problem(*problem)))

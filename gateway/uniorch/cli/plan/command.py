@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from pathlib import Path
 
+from uniorch.cli.data import with_lengths_to_plan
 from uniorch.cli.embedded import LocalFleet, embedded_client
 from uniorch.cli.output.plot_file import check_plot
 from uniorch.cli.output.terminal import make_console, print_json
@@ -17,6 +18,7 @@ from uniorch.core.worker_protocol import plan_document
 def run_plan(job_path: Path, cluster: Path | None, plot: Path | None, *, as_json: bool) -> None:
     job, fleet = Job.from_file(job_path), LocalFleet.load(cluster, to_run=False)
     check_plot(plot)
+    job = with_lengths_to_plan(job)
 
     async def ask() -> Plan:
         async with embedded_client(fleet) as client:

@@ -6,6 +6,7 @@ import codecs
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -158,6 +159,15 @@ def write_text(path: Path, text: str, *, durable: bool = False) -> None:
             file.flush()
             os.fsync(file.fileno())
     partial.replace(path)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Gives a file that never changes a second name, which takes no space on the same file system."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+        sync(target)
 
 
 def sync(path: Path) -> None:

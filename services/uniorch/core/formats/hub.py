@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from uniorch.core.errors import InputError
 from uniorch.core.formats.files import read_json
 from uniorch.core.job import Job
 
@@ -21,7 +22,7 @@ def read_config(job: Job) -> dict[str, Any]:
     else:
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-        with _from_hub(job, "model"):
+        with from_hub(job, "model", job.model):
             cached = try_to_load_from_cache(job.model, "config.json")
             path = Path(cached if isinstance(cached, str) else hf_hub_download(job.model, "config.json"))
     config = read_json(path)
@@ -31,7 +32,7 @@ def read_config(job: Job) -> dict[str, Any]:
 
 
 def local_folder(job: Job, field: str, *, weights: bool) -> Path:
-    """The folder with the files of the job's ``model`` or ``tokenizer``, downloaded if need be."""
+    """The folder with the files of the job's ``model``, ``tokenizer`` or ``chat_template``, downloaded if need be."""
     name: str = getattr(job, field)
     if Path(name).is_absolute():
         return Path(name)
@@ -40,7 +41,7 @@ def local_folder(job: Job, field: str, *, weights: bool) -> Path:
     def fetch(*patterns: str) -> Path:
         return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
 
-    with _from_hub(job, field):
+    with from_hub(job, field, name):
         folder = fetch("*.json", "*.txt", "*.model", "*.jinja", *(["model*.safetensors"] if weights else []))
         if weights and not any(folder.glob("*.safetensors")):
             folder = fetch("pytorch_model*.bin")
@@ -48,13 +49,16 @@ def local_folder(job: Job, field: str, *, weights: bool) -> Path:
 
 
 @contextmanager
-def _from_hub(job: Job, field: str) -> Iterator[None]:
+def from_hub(job: Job, field: str, name: str) -> Iterator[None]:
+    """Turns a failure to fetch ``name`` into an input error."""
     try:
         yield
+    except InputError:
+        raise
     except Exception as error:  # The hub's client raises whatever its HTTP library does.
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise job.error(
             field,
-            f"'{getattr(job, field)}' is not a folder beside the job file, and the Hugging Face hub did not supply it "
-            f"({reason:.160}); check the name and the network, or run 'hf auth login' for a gated model",
+            f"'{name}' is not a folder beside the job file, and the Hugging Face hub did not supply it "
+            f"({reason:.160}); check the name and the network, or run 'hf auth login' if it is gated",
         ) from None

@@ -19,7 +19,7 @@ MANIFEST = "manifest.json"
 STATUS = "status.json"
 
 _CHECKPOINT = re.compile(r"step-(\d+)")
-_LOCK = ".uniorch-lock"
+LOCK = ".uniorch-lock"
 
 
 class FolderBusyError(InputError):
@@ -80,7 +80,7 @@ class OutputFolder:
         nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise InputError(f"{self.path}: cannot write in {nearest}; choose another output folder")
-        ours = (self.path / _LOCK).exists() or self.checkpoint_steps()
+        ours = (self.path / LOCK).exists() or self.checkpoint_steps()
         if resume and not ours:
             raise InputError(f"{self.path}: holds no run to resume; check the path, or leave out --resume")
         if not ours and self.path.exists() and any(self.path.iterdir()):
@@ -93,7 +93,7 @@ class OutputFolder:
     def lock(self) -> IO[bytes]:
         """Makes the folder this process's own, until the returned file is closed or the process ends."""
         self.path.mkdir(parents=True, exist_ok=True)
-        file = (self.path / _LOCK).open("ab")
+        file = (self.path / LOCK).open("ab")
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -19,7 +19,7 @@ from uniorch.train.parallel.data_parallel import SharedWeights
 from uniorch.train.parallel.rank_layout import on_first_rank
 from uniorch.train.parallel.zero_optimizer import ShardedOptimizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BUFFER = "buffer"
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from uniorch.core.formats.data_rows import IGNORED
+from uniorch.train.data.rows import IGNORED
 from uniorch.train.data.store import Sample
 
 

@@ -6,11 +6,17 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from uniorch.core.formats.hub import local_folder
-from uniorch.core.job import BYTE_TOKENIZER, Job
+from uniorch.core.data.recipe import Recipe
+from uniorch.core.data.tokenizer_files import (
+    TEMPLATE_FILE,
+    TOKENIZER_CONFIG,
+    VOCABULARIES,
+    stop_token_ids,
+    tokenizer_paths,
+)
+from uniorch.core.formats.files import read_json, write_json, write_text
+from uniorch.core.job import BYTE_TOKENIZER
 
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "tokenizer_config.json")
-_COMPANIONS = ("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
 _END = "<|end|>"
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message['role'] }}:\n{{ message['content'] }}{{ eos_token }}{% endfor %}"
@@ -18,30 +24,57 @@ _CHAT_TEMPLATE = (
 )
 
 
-def copy_tokenizer(job: Job, model_folder: Path, target: Path) -> None:
-    if job.tokenizer == BYTE_TOKENIZER:
+def copy_tokenizer(recipe: Recipe, target: Path) -> None:
+    """With the job's own chat template in place of the tokenizer's, if it has one."""
+    if recipe.tokenizer is None:
         byte_tokenizer().save_pretrained(target)
+    else:
+        for path in tokenizer_paths(Path(recipe.tokenizer), with_templates=recipe.template is None):
+            (copy := target / path.relative_to(recipe.tokenizer)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+    if recipe.template is None:
         return
-    source = local_folder(job, "tokenizer", weights=False) if job.tokenizer else model_folder
-    for pattern in _VOCABULARIES + _COMPANIONS:
-        for path in source.glob(pattern):
-            shutil.copyfile(path, target / path.name)
+    write_text(target / TEMPLATE_FILE, recipe.template)
+    # transformers prefers the file, but other readers prefer the config's entry.
+    if (config := target / TOKENIZER_CONFIG).exists() and "chat_template" in read_json(config):
+        write_json(config, {**read_json(config), "chat_template": recipe.template})
+    if recipe.template_stops and (stops := template_stop_ids(recipe, load_tokenizer(recipe))):
+        generation = target / "generation_config.json"
+        settings = read_json(generation) if generation.exists() else {}
+        write_json(generation, {**settings, "eos_token_id": sorted({*stop_token_ids(target), *stops})})
 
 
-def load_tokenizer(job: Job, folder: Path) -> Any:
-    from transformers import AutoTokenizer
+def has_tokenizer(recipe: Recipe) -> bool:
+    return recipe.tokenizer is None or any(any(Path(recipe.tokenizer).glob(pattern)) for pattern in VOCABULARIES)
 
-    if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
+
+def load_tokenizer(recipe: Recipe) -> Any:
+    job = recipe.job
+    if not has_tokenizer(recipe):
         raise job.error(
             "tokenizer",
             f"the data holds text, but {job.tokenizer or job.model} has no tokenizer; set tokenizer to a hub id, "
             f"a folder or '{BYTE_TOKENIZER}', or give rows with input_ids",
         )
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises the bare class.
-        reason = " ".join(str(error).split())
-        raise job.error("tokenizer", f"{job.tokenizer or job.model} cannot be loaded ({reason:.300})") from None
+    if recipe.tokenizer is None:
+        tokenizer = byte_tokenizer()
+    else:
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(recipe.tokenizer, trust_remote_code=False)
+        except Exception as error:  # The tokenizers library raises the bare class.
+            reason = " ".join(str(error).split())
+            raise job.error("tokenizer", f"{job.tokenizer or job.model} cannot be loaded ({reason:.300})") from None
+    if recipe.template is not None:
+        tokenizer.chat_template = recipe.template
+    return tokenizer
+
+
+def template_stop_ids(recipe: Recipe, tokenizer: Any) -> list[int]:
+    """The stop tokens of the model that the template is taken from, as far as this tokenizer has them."""
+    added = tokenizer.get_added_vocab()
+    return [added[text] for text in recipe.template_stops if text in added]
 
 
 def byte_tokenizer() -> Any:

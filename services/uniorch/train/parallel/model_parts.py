@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from uniorch.core.formats.data_rows import IGNORED
 from uniorch.core.formats.units import format_bytes
 from uniorch.train.data.batch import Microbatch
+from uniorch.train.data.rows import IGNORED
 from uniorch.train.model.source import ModelSource
 from uniorch.train.parallel.buckets import Holding
 from uniorch.train.parallel.data_parallel import Shard, whole_shards

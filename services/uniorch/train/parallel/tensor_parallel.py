@@ -17,7 +17,7 @@ from torch import nn
 
 from uniorch.core.errors import InputError
 from uniorch.core.family import ModelFamily, TensorStyle
-from uniorch.core.formats.data_rows import IGNORED
+from uniorch.train.data.rows import IGNORED
 from uniorch.train.model.lora import ADAPTER
 
 Spans = tuple[tuple[int, int], ...]

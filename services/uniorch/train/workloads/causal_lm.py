@@ -19,7 +19,8 @@ class LanguageModelWorkload:
     def __init__(self, source: ModelSource, output: OutputFolder, placement: Placement) -> None:
         self._placement = placement
         self.dataset = SampleStore(output.tokens / "data")
-        self.eval_dataset = SampleStore(output.tokens / "eval_data") if source.job.eval_data else None
+        held_out = source.job.eval_data or source.job.eval_fraction
+        self.eval_dataset = SampleStore(output.tokens / "eval_data") if held_out else None
         self.nominal_targets = source.job.sequence_length
         self._parts = build_parts(source, placement)
         self.shards = [shard for part in self._parts for shard in part.shards]

@@ -1,10 +1,13 @@
+"""From the bytes of a file to rows."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.samples import rows_of
 from uniorch.core.errors import InputError
-from uniorch.core.formats import data_rows as rows
-from uniorch.core.formats.data_rows import ChatRow, CompletionRow, TextRow, TokenRow, read_rows
+from uniorch.train.data.reading import records
+from uniorch.train.data.rows import ChatRow, CompletionRow, TextRow, TokenRow
 
 LINES = [
     '{"text": "naïve"}',
@@ -17,17 +20,17 @@ LINES = [
 
 def read(tmp_path, content, name="data.jsonl"):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(read_rows(tmp_path / name))
+    return rows_of(tmp_path / name)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_every_form_of_row(tmp_path, encoding, newline):
     assert read(tmp_path, newline.join(LINES).encode(encoding), "DATA.JSONL") == [
-        TextRow(1, "naïve"),
-        CompletionRow(2, "a", "b"),
-        ChatRow(4, [{"role": "user", "content": "hi"}]),
-        TokenRow(5, [1, 2], [-100, 2]),
+        TextRow("naïve"),
+        CompletionRow("a", "b"),
+        ChatRow([{"role": "user", "content": "hi"}], []),
+        TokenRow([1, 2], [-100, 2]),
     ]
 
 
@@ -57,7 +60,7 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, line, message):
 @settings(max_examples=60)
 @given(st.text("ab é\n", min_size=1, max_size=200).filter(str.strip))
 def test_plain_text_comes_back_whole_in_bounded_blocks(tmp_path, monkeypatch, text):
-    monkeypatch.setattr(rows, "_BLOCK_CHARACTERS", 16)
+    monkeypatch.setattr(records, "_BLOCK_CHARACTERS", 16)
     found = read(tmp_path, text, "data.txt")
     assert "".join(row.text for row in found) == text
     assert [row.ends for row in found] == [False] * (len(found) - 1) + [True]
