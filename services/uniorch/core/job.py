@@ -6,10 +6,20 @@ import fractions
 import glob
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    JsonValue,
+    Tag,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from uniorch.core.errors import InputError
 from uniorch.core.formats.data_kinds import kind_of
@@ -222,6 +232,11 @@ class Job(JobFile):
 
     source: str = "job"
     lengths: Lengths | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_unknown_lengths(self, dump: Callable[[Job], dict[str, Any]]) -> dict[str, Any]:
+        """So that a job's dump, less its ``source``, is a job file."""
+        return {key: value for key, value in dump(self).items() if key != "lengths" or value is not None}
 
     @classmethod
     def from_file(cls, path: str | Path) -> Job:
