@@ -147,5 +147,6 @@ def test_any_bytes_are_refused_in_words(tmp_path, content):
 def test_every_key_of_the_job_file_is_in_the_contract(tmp_path):
     job = read(tmp_path, JOB + "lora: {targets: [q_proj]}\nshuffle: false\ncheckpoint_every: 0\n")
     fields = set(job_to_message(job).DESCRIPTOR.fields_by_name)
-    assert fields == set(Job.model_fields) - {"layout"} | {"replica_layout", "even_layout"}
+    forms = {"replica_layout", "even_layout", "data_sources", "eval_data_sources"}
+    assert fields == set(Job.model_fields) - {"layout"} | forms
     assert job_from_message(job_to_message(job)) == job
