@@ -31,11 +31,19 @@ CONFIGS = {
     "mixtral": {**_LLAMA, "num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt_neox": {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4},
 }
+# Of these the planner has only a rough idea, or none.
+RARE_CONFIGS = {
+    "granite": _LLAMA,
+    "phi": {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4},
+    "mpt": {"d_model": 32, "n_heads": 4},
+    "mamba": {"hidden_size": 32, "state_size": 4},
+    "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"] * 2},
+}
 
 
 def make_model(folder, kind="llama", layers=4, *, weights=True, **changes):
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
-    config = AutoConfig.for_model(kind, **{**tokens, **CONFIGS[kind], "num_hidden_layers": layers, **changes})
+    config = AutoConfig.for_model(kind, **{**tokens, **(CONFIGS | RARE_CONFIGS)[kind], "num_hidden_layers": layers, **changes})
     if not weights:
         config.save_pretrained(folder)
         return folder

@@ -37,6 +37,8 @@ class Profile:
     memory_bytes_per_second: float
     source: Source
     kernel_seconds: float = 8e-6
+    # Of a CPU that multiplies bf16 natively. Its other figures, and its ``auto`` precision, are fp32.
+    bf16_flops_per_second: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ class ModelFamily:
     adapt_layer: called as ``(layer, rank, degree)`` after sharding, to correct head counts that the layer stores.
     config_defaults: values of config keys that config.json may leave out.
     gated_mlp, learned_positions, fused_attention: facts that the planner needs and config.json does not give.
+    pack_layer: called with each layer, if its attention does not go through transformers' attention interface. When
+        samples are packed, the layer's mask has ``lengths`` and ``masks``, one for each. Without it, rows are padded.
     """
 
     name: str
@@ -42,6 +44,7 @@ class ModelFamily:
     gated_mlp: bool = True
     learned_positions: bool = False
     fused_attention: bool = True
+    pack_layer: Callable[[Any], None] | None = None
 
 
 def model_families(plugins: Plugins) -> dict[str, ModelFamily]:

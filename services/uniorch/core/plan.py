@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from uniorch.core.cluster import Device, Source
 from uniorch.core.job import Precision
@@ -18,6 +19,11 @@ def bucket_elements(total: int, holders: int) -> int:
     """The size of the buckets in which ``holders`` ranks sum the ``total`` gradients that they all hold."""
     least = min(MIN_BUCKET_ELEMENTS, total // (2 * holders))
     return min(MAX_BUCKET_ELEMENTS, max(1, least, total // (BUCKETS_PER_HOLDER * holders)))
+
+
+def loss_chunk_tokens(*, on_cpu: bool) -> int:
+    """How many targets have their logits in memory at once. With fewer, the head's weights are read too often."""
+    return 256 if on_cpu else 2048
 
 
 @dataclass(frozen=True)
@@ -42,12 +48,17 @@ class Stage:
 
 @dataclass(frozen=True)
 class Replica:
-    """With ``interleave`` above 1, each stage's layers are that many chunks, dealt to the stages in turn."""
+    """One copy of the model, as a pipeline of stages, and its share of the batch in samples of typical length.
+
+    With ``interleave`` above 1, each stage's layers are that many chunks, dealt to the stages in turn. A micro-batch
+    holds up to ``microbatch_tokens``, which is ``microbatch_size`` typical samples; with 0, up to that many samples.
+    """
 
     samples: int
     stages: tuple[Stage, ...]
     microbatch_size: int = 1
     interleave: int = 1
+    microbatch_tokens: int = 0
 
     @property
     def devices(self) -> list[str]:
@@ -64,8 +75,11 @@ class Replica:
         return chunks
 
     def microbatch_count(self, samples: int) -> int:
-        """How many micro-batches run for ``samples``. Torch's interleaved schedule needs equal rounds of them."""
-        count = -(-samples // self.microbatch_size)
+        """How many micro-batches run for ``samples``."""
+        return self.whole_rounds(-(-samples // self.microbatch_size))
+
+    def whole_rounds(self, count: int) -> int:
+        """At least ``count`` micro-batches: torch's interleaved schedule needs equal rounds of them."""
         while self.interleave > 1 and count % max(1, count // len(self.stages)):
             count += 1
         return count
@@ -111,8 +125,25 @@ class Affinity:
 
 
 @dataclass(frozen=True)
+class SampleCost:
+    """What a sample costs, as a multiple of the typical one that was planned for. Attention costs the square."""
+
+    per_token: float = 0.0
+    per_squared_token: float = 0.0
+    per_target: float = 0.0
+
+    def of(self, tokens: Any, targets: Any) -> Any:
+        """Takes numbers, or arrays of them."""
+        return (self.per_token + self.per_squared_token * tokens) * tokens + self.per_target * targets
+
+
+@dataclass(frozen=True)
 class Plan:
-    """``devices`` is in rank order. An ``adaptive`` plan's samples and layers follow the live timings."""
+    """Where and how a job runs, and what that is predicted to take.
+
+    ``devices`` is in rank order. An ``adaptive`` plan's samples and layers follow the live timings. ``in_bf16`` is
+    the same job with ``precision: bf16``, where it runs in fp32 on CPUs that have that type.
+    """
 
     replicas: tuple[Replica, ...]
     devices: tuple[Device, ...]
@@ -125,6 +156,8 @@ class Plan:
     even_split: Alternative | None = None
     affinities: tuple[Affinity, ...] = ()
     network_source: Source | None = None
+    sample_cost: SampleCost | None = None
+    in_bf16: Alternative | None = None
 
     @property
     def samples(self) -> tuple[int, ...]:

@@ -88,7 +88,7 @@ class RankTiming:
     """``busy_seconds`` went into the forward and backward pass, which ended ``pass_seconds`` into the step.
 
     ``update_seconds`` is from the step before. ``operator_shares`` divides the busy time among the operator classes,
-    in the few steps in which they are timed.
+    in the few steps in which they are timed. ``work`` is the cost of its replica's samples, counted in typical ones.
     """
 
     busy_seconds: float
@@ -96,6 +96,7 @@ class RankTiming:
     input_tokens: int
     update_seconds: float = 0.0
     operator_shares: tuple[float, ...] = ()
+    work: float = 0.0
 
     def waiting_seconds(self, step_seconds: float) -> float:
         return max(0.0, step_seconds - self.busy_seconds - self.update_seconds)
@@ -146,6 +147,7 @@ class Measured:
     flops_per_second: float
     memory_bytes_per_second: float
     kernel_seconds: float
+    bf16_flops_per_second: float = 0.0
     kind: Literal["measured"] = "measured"
 
 
@@ -153,13 +155,15 @@ class Measured:
 class Directive:
     """From the head to rank 0, which passes it to all ranks between two steps. Empty fields change nothing.
 
-    ``stop`` saves and ends the attempt, and ``restart`` says that another will follow.
+    ``stop`` saves and ends the attempt, and ``restart`` says that another will follow. Samples of equal cost are dealt
+    by ``samples``, and others by ``shares``: each replica's part of the cost.
     """
 
     samples: tuple[int, ...] = ()
     predicted_step_seconds: float = 0.0
     stop: bool = False
     restart: bool = False
+    shares: tuple[float, ...] = ()
     kind: Literal["directive"] = "directive"
 
 

@@ -21,7 +21,7 @@ from uniorch.core.worker_protocol import Measured, Message
 from uniorch.hal.interpreters import Interpreters
 from uniorch.hal.processes import ProcessTree
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FRESH_SECONDS = 30 * 24 * 3600
 # With fewer cores idle than this, other work has probably slowed the measurement, and it is soon taken again.
 MIN_IDLE_CORES, DISTURBED_FRESH_SECONDS = 0.25, 3600
@@ -75,7 +75,13 @@ async def _measure(device: Device, throttle: float, interpreters: Interpreters, 
         raise UniOrchError(
             f"{device.id} could not be measured: {logs[-1] if logs else 'no output'}; run uniorch doctor"
         )
-    profile = Profile(measured.flops_per_second, measured.memory_bytes_per_second, "measured", measured.kernel_seconds)
+    profile = Profile(
+        measured.flops_per_second,
+        measured.memory_bytes_per_second,
+        "measured",
+        measured.kernel_seconds,
+        measured.bf16_flops_per_second,
+    )
     with suppress(OSError):  # Without a cache, the next run just measures again.
         path.parent.mkdir(parents=True, exist_ok=True)
         stored = {"format_version": FORMAT_VERSION, "measured_at": time.time(), "profile": asdict(profile)}

@@ -10,9 +10,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 DispatchMode = TorchDispatchMode
 
 
+def cpu_has_bf16() -> bool:
+    """Whether oneDNN multiplies bf16 on this processor. On some it does so by converting, which gains nothing."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def initialise_module(model: Any, module: Any) -> None:
     """Applies a Hugging Face model's own initialisation to one of its modules."""
     model._init_weights(module)
+
+
+def attention_implementation(model: Any) -> str:
+    """The name under which a Hugging Face model looks up its attention function and its mask."""
+    return model.config._attn_implementation
+
+
+def set_attention_implementation(model: Any, name: str) -> None:
+    """The public setter refuses models that do not declare the attention interface, though a plugin may adapt them."""
+    model.config._attn_implementation = name
 
 
 def set_receive_buffer(stage: Any, microbatch: int, buffer: torch.Tensor, *, gradient: bool) -> None:

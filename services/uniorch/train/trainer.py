@@ -1,23 +1,25 @@
-"""The training loop, which every rank runs in step."""
+"""One training step, which every rank takes together: split, forward and backward, reduce, commit, update."""
 
 from __future__ import annotations
 
-import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from uniorch.core.errors import UniOrchError
 from uniorch.core.job import Job
-from uniorch.core.worker_protocol import OPERATOR_CLASSES, Directive, RankTiming, StepReport
+from uniorch.core.worker_protocol import Directive, RankTiming, StepReport
 from uniorch.train.data.order import SampleOrder
 from uniorch.train.parallel.data_parallel import SharedWeights
 from uniorch.train.parallel.rank_layout import Placement
+from uniorch.train.parallel.sample_split import split_batch
+from uniorch.train.parallel.step_totals import StepTotals, all_reduce_totals
 from uniorch.train.parallel.zero_optimizer import ShardedOptimizer, learning_rate
 from uniorch.train.precision import LossScale
 from uniorch.train.profiling.operators import OperatorClock, is_timed
@@ -26,37 +28,39 @@ from uniorch.train.workloads.base import Backward, Workload
 
 
 @dataclass(frozen=True)
-class _Totals:
-    """One pass over the global batch, as all ranks agree on it."""
+class _Split:
+    """A batch as it was dealt: this replica's samples and their cost, and what all replicas took."""
 
-    loss_sum: float
-    targets: float
-    input_tokens: int
-    squared_norm: float
-    ranks: tuple[RankTiming, ...]
-    used: list[bool]
-    directive: Directive
+    indices: list[int]
+    work: float
+    counts: tuple[int, ...]
+    total_work: float
 
 
 class Trainer:
-    """Each rank computes the gradient of its samples' summed loss. The sum over all ranks, divided by the global
-    batch's number of targets, is the gradient that one device would compute."""
+    """Uneven data parallelism. Each rank computes the gradient of its samples' summed loss. The sum over all ranks,
+    divided by the global batch's number of targets, is the gradient that one device would compute."""
 
     def __init__(
         self, job: Job, placement: Placement, workload: Workload, directive: Callable[[], Directive], *, watched: bool
     ) -> None:
-        self._job, self._placement, self._workload, self._directive = job, placement, workload, directive
+        self._job = job
+        self._placement = placement
+        self._workload = workload
+        self._newest_directive = directive
         plan = placement.plan
         self.weights = SharedWeights(workload.shards, placement, torch.float32 if job.factory else placement.dtype)
         self.optimizer = ShardedOptimizer(job.optimizer, self.weights)
+        workload.start()
         self.loss_scale = LossScale.initial(
             dynamic=any(stage.precision == "fp16" for replica in plan.replicas for stage in replica.stages)
         )
         self.stop_requested = self.restart_follows = False
         # Only a head can learn from the operators' times, and only for a model that it has a cost model of.
-        self._watched, self._steps_done = watched and job.model is not None, 0
+        self._watched = watched and job.model is not None
+        self._steps_done = 0
         self._order = SampleOrder(len(workload.dataset), job.global_batch_size, job.seed, shuffle=job.shuffle)
-        self._samples, self._predicted_seconds = plan.samples, plan.step_seconds
+        self._directive = Directive(plan.samples, plan.step_seconds, shares=plan.samples if plan.adaptive else ())
         self._update_seconds = 0.0
         self._previous_end = time.perf_counter()
 
@@ -70,27 +74,19 @@ class Trainer:
             dist.broadcast(values, 0)
 
     def step(self, step: int) -> StepReport:
-        """After an fp16 overflow on any rank, all skip the update and take the same batch again at a lower scale."""
-        samples, predicted = self._samples, self._predicted_seconds
+        split = self._split(self._workload.dataset, self._order.batch(step))
+        predicted_seconds = self._predicted_seconds(split)
         while True:
             scale = self.loss_scale.value / (self._job.global_batch_size * self._workload.nominal_targets)
-            totals = self._forward_backward(step, scale)
-            if math.isfinite(totals.squared_norm + totals.loss_sum):
+            totals = self._forward_backward(step, split, scale)
+            if self._should_commit(step, totals):
                 break
-            if not self.loss_scale.lower():
-                remedy = "use precision bf16 or fp32" if self.loss_scale.dynamic else "lower optimizer.lr"
-                raise UniOrchError(
-                    f"step {step}: the loss or its gradient is not finite, so training stopped; {remedy}, and resume "
-                    "from the last checkpoint"
-                )
         unscale = 1 / (scale * totals.targets) if totals.targets else 0.0
         norm = math.sqrt(totals.squared_norm) * unscale
         if totals.targets:
             self._update(step, unscale, norm, totals.used)
         self._steps_done += 1
-        self.stop_requested, self.restart_follows = totals.directive.stop, totals.directive.restart
-        if sum(totals.directive.samples) == self._job.global_batch_size:
-            self._samples, self._predicted_seconds = totals.directive.samples, totals.directive.predicted_step_seconds
+        self._obey(totals.directive)
         started, self._previous_end = self._previous_end, time.perf_counter()
         return StepReport(
             step=step,
@@ -99,8 +95,8 @@ class Trainer:
             tokens=round(totals.targets),
             input_tokens=totals.input_tokens,
             step_seconds=self._previous_end - started,
-            predicted_step_seconds=predicted,
-            samples=samples,
+            predicted_step_seconds=predicted_seconds,
+            samples=split.counts,
             ranks=totals.ranks,
         )
 
@@ -110,52 +106,66 @@ class Trainer:
         dataset, size = self._workload.eval_dataset, self._job.global_batch_size
         sums = torch.zeros(2, dtype=torch.float64)
         for start in range(0, len(dataset), size):
-            result = self._workload.run(dataset, self._own(range(start, min(len(dataset), start + size))), None)
+            split = self._split(dataset, range(start, min(len(dataset), start + size)))
+            result = self._workload.run(dataset, split.indices, None)
             if self._placement.reports_loss:
                 sums += torch.tensor([result.loss_sum, result.targets], dtype=torch.float64)
         dist.all_reduce(sums)
         return float(sums[0] / sums[1]) if sums[1] else 0.0
 
-    def _own(self, batch: Sequence[int]) -> Sequence[int]:
-        edges = [0, *itertools.accumulate(self._samples)]
-        return batch[edges[self._placement.replica_index] : edges[self._placement.replica_index + 1]]
+    def _split(self, dataset: Any, batch: Sequence[int]) -> _Split:
+        costs = self._workload.costs(dataset, batch)
+        dealt = split_batch(costs, self._directive.samples, self._directive.shares)
+        own = dealt[self._placement.replica_index]
+        return _Split([batch[at] for at in own], float(costs[own].sum()), tuple(map(len, dealt)), float(costs.sum()))
 
-    def _forward_backward(self, step: int, scale: float) -> _Totals:
+    def _predicted_seconds(self, split: _Split) -> float:
+        """The head predicts a batch of typical samples. The passes take more or less, as this one's cost is."""
+        typical, breakdown = self._directive.predicted_step_seconds, self._placement.plan.breakdown
+        passes = max(0.0, typical - breakdown.gradient_seconds - breakdown.update_seconds)
+        return typical + passes * (split.total_work / self._job.global_batch_size - 1)
+
+    def _forward_backward(self, step: int, split: _Split, scale: float) -> StepTotals:
         placement, started = self._placement, time.perf_counter()
         seed_for(self._job.seed, step, placement.replica_index, placement.position)  # A stage's devices drop alike.
-        indices = self._own(self._order.batch(step))
         clock = OperatorClock(placement.synchronize)
         with clock if self._watched and is_timed(self._steps_done) else nullcontext():
-            result = self._workload.run(self._workload.dataset, indices, Backward(scale, self.weights.begin_step))
+            result = self._workload.run(self._workload.dataset, split.indices, Backward(scale, self.weights.begin_step))
         placement.synchronize()
         seconds = time.perf_counter() - started
         self.weights.finish_reduction()
+        timing = RankTiming(
+            busy_seconds=seconds if result.busy_seconds is None else result.busy_seconds,
+            pass_seconds=seconds,
+            input_tokens=result.input_tokens,
+            update_seconds=self._update_seconds,
+            operator_shares=tuple(clock.shares),
+            work=split.work,
+        )
+        own = StepTotals(
+            loss_sum=result.loss_sum,
+            targets=result.targets,
+            input_tokens=result.input_tokens,
+            squared_norm=self.optimizer.squared_gradient_norm(),
+            ranks=(timing,),
+            used=self.weights.used(),
+            directive=self._newest_directive(),
+        )
+        return all_reduce_totals(own, placement)
 
-        # All that the ranks must agree on travels in one small all-reduce, rank 0's newest directive included.
-        directive, ranks, replicas = self._directive(), len(placement.plan.devices), len(self._samples)
-        sizes = [3, 3, 1 + replicas, (4 + len(OPERATOR_CLASSES)) * ranks, len(self.weights.shapes)]
-        shared = torch.zeros(sum(sizes), dtype=torch.float64)
-        batch, flags, split, timings, used = (part.numpy() for part in shared.split(sizes))
-        if placement.reports_loss:
-            batch[:] = result.loss_sum, result.targets, result.input_tokens
-        flags[:] = self.optimizer.squared_gradient_norm(), directive.stop, directive.restart
-        if placement.rank == 0 and len(directive.samples) == replicas:
-            split[:] = directive.predicted_step_seconds, *directive.samples
-        busy, timings = seconds if result.busy_seconds is None else result.busy_seconds, timings.reshape(ranks, -1)
-        timings[placement.rank] = busy, seconds, result.input_tokens, self._update_seconds, *clock.shares
-        used[:] = self.weights.used()
-        dist.all_reduce(shared)
-        return _Totals(
-            loss_sum=float(batch[0]),
-            targets=float(batch[1]),
-            input_tokens=int(batch[2]),
-            squared_norm=float(flags[0]),
-            ranks=tuple(
-                RankTiming(busy, ended, int(tokens), update, tuple(shares) if any(shares) else ())
-                for busy, ended, tokens, update, *shares in timings.tolist()
-            ),
-            used=(used > 0).tolist(),
-            directive=Directive(tuple(map(int, split[1:])), float(split[0]), bool(flags[1]), bool(flags[2])),
+    def _should_commit(self, step: int, totals: StepTotals) -> bool:
+        """The commit point. No weight has changed yet, and all ranks hold the same totals, so all decide alike.
+
+        After an fp16 overflow on any rank, they take the same batch again at a lower scale.
+        """
+        if math.isfinite(totals.squared_norm + totals.loss_sum):
+            return True
+        if self.loss_scale.lower():
+            return False
+        remedy = "use precision bf16 or fp32" if self.loss_scale.dynamic else "lower optimizer.lr"
+        raise UniOrchError(
+            f"step {step}: the loss or its gradient is not finite, so training stopped; {remedy}, and resume "
+            "from the last checkpoint"
         )
 
     def _update(self, step: int, unscale: float, norm: float, used: list[bool]) -> None:
@@ -166,3 +176,9 @@ class Trainer:
         self._update_seconds = time.perf_counter() - started
         self.weights.publish()
         self.loss_scale.count_good_step()
+
+    def _obey(self, directive: Directive) -> None:
+        self.stop_requested = directive.stop
+        self.restart_follows = directive.restart
+        if sum(directive.samples) == self._job.global_batch_size:
+            self._directive = directive

@@ -40,6 +40,7 @@ class Simulation:
                             count * self.row_tokens,
                             0.01,
                             shares,
+                            count * self.row_tokens / 128,
                         )
                     )
             seconds = max(timing.pass_seconds for timing in timings) + 0.03

@@ -97,6 +97,12 @@ def _explain(console: Console, plan: Plan) -> None:
     console.print()
     console.print(printable(_gain("the best single chip type", plan.best_single_type, plan)), soft_wrap=True)
     console.print(printable(_gain("the best even split", plan.even_split, plan)), soft_wrap=True)
+    if plan.in_bf16:
+        seconds, gain = plan.in_bf16.step_seconds, plan.step_seconds / plan.in_bf16.step_seconds
+        console.print(
+            f"These CPUs have native bf16: with 'precision: bf16' a step would take {seconds:.3g} s ({gain:.2f}x).",
+            soft_wrap=True,
+        )
     used = Counter(stage.source for replica in plan.replicas for stage in replica.stages for _ in stage.devices)
     sources = "; ".join(f"{_SOURCES[source]} ({count:,} of {used.total():,})" for source, count in used.items())
     console.print(f"The devices' speeds come from {sources}.", soft_wrap=True)

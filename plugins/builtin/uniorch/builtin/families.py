@@ -27,6 +27,25 @@ def _adapt_bloom(layer: Any, rank: int, degree: int) -> None:
     attention.register_forward_pre_hook(own_heads, with_kwargs=True)
 
 
+def _pack_bloom(layer: Any) -> None:
+    """Attention runs sample by sample. ALiBi's bias depends only on the position, so each takes the row's start."""
+    import torch
+
+    attend = layer.self_attention.forward
+
+    def by_sample(hidden: Any, residual: Any, *, alibi: Any, attention_mask: Any, **options: Any) -> tuple[Any, Any]:
+        if not (lengths := getattr(attention_mask, "lengths", None)):
+            return attend(hidden, residual, alibi=alibi, attention_mask=attention_mask, **options)
+        samples = zip(hidden.split(lengths, 1), residual.split(lengths, 1), attention_mask.masks, strict=True)
+        outputs = [
+            attend(own, own_residual, alibi=alibi[..., : own.shape[1]], attention_mask=mask, **options)[0]
+            for own, own_residual, mask in samples
+        ]
+        return torch.cat(outputs, 1), None
+
+    layer.self_attention.forward = by_sample
+
+
 @hookimpl
 def uniorch_model_families() -> Sequence[ModelFamily]:
     return [
@@ -72,6 +91,7 @@ def uniorch_model_families() -> Sequence[ModelFamily]:
                 "mlp.dense_4h_to_h": "row",
             },
             adapt_layer=_adapt_bloom,
+            pack_layer=_pack_bloom,
             config_defaults={"vocab_size": 250880, "tie_word_embeddings": True, "activation_function": "bloom_gelu"},
             gated_mlp=False,
             fused_attention=False,

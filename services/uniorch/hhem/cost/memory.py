@@ -17,12 +17,15 @@ ACCELERATOR_RUNTIME_BYTES = 4 << 30
 MAX_RUNTIME_SHARE = 0.25
 # An allocator holds this much more than the tensors that come and go.
 ALLOCATOR_SLACK = 0.15
-# The logits, their log-probabilities and their gradient, all in fp32.
-LOGIT_BYTES = 12
+# A chunk's logits in fp32, which become their own gradient, and a copy in the head's type or for the slope of a cap.
+LOGIT_BYTES = 8
 
 
 class StageWork(NamedTuple):
-    """What one device of a stage does. ``optimizer_fraction`` is how much of its weights' state it keeps."""
+    """What one device of a stage does. ``optimizer_fraction`` is how much of its weights' state it keeps.
+
+    A micro-batch has at most ``microbatch_tokens``, in samples of at most ``sample_tokens``.
+    """
 
     layers: int
     first: bool
@@ -30,11 +33,13 @@ class StageWork(NamedTuple):
     degree: int
     precision: Precision
     recompute: bool
-    microbatch_size: int
+    microbatch_tokens: int
+    sample_tokens: int
+    loss_chunk_tokens: int
     in_flight: float
     optimizer_fraction: float
     runtime_bytes: int
-    # For one sample, where they were measured.
+    # For one token, where they were measured.
     layer_activation_bytes: float | None = None
     head_activation_bytes: float | None = None
 
@@ -89,16 +94,17 @@ def layer_activation_bytes(shape: ModelShape, sequence_length: int, element: int
 
 
 def stage_memory(job: Job, shape: ModelShape, work: StageWork) -> MemoryUse:
-    element, size, length = ELEMENT_BYTES[work.precision], work.microbatch_size, job.sequence_length
+    element, tokens, length = ELEMENT_BYTES[work.precision], work.microbatch_tokens, work.sample_tokens
     held = shape.part_parameters(work.layers, first=work.first, last=work.last) / work.degree
     trained = trained_parameters(job, shape, work.layers, first=work.first, last=work.last) / work.degree
     # Autograd makes each weight's gradient whole before adding it to the sum; the largest weight is a token table.
     tables = 0 if job.lora else work.first + work.last if shape.tied else max(work.first, work.last)
-    layer = size * (work.layer_activation_bytes or layer_activation_bytes(shape, length, element, work.degree))
-    head = work.head_activation_bytes or length * shape.vocabulary / work.degree * LOGIT_BYTES
-    boundary = size * length * shape.hidden * element
+    layer = tokens * (work.layer_activation_bytes or layer_activation_bytes(shape, length, element, work.degree) / length)
+    chunk = min(tokens, work.loss_chunk_tokens) * shape.vocabulary / work.degree * LOGIT_BYTES
+    head = tokens * work.head_activation_bytes if work.head_activation_bytes else chunk
+    boundary = tokens * shape.hidden * element
     kept = work.in_flight * (work.layers * (boundary if work.recompute else layer) + boundary * (not work.last))
-    activations, logits = kept + layer * work.recompute, work.last * size * head
+    activations, logits = kept + layer * work.recompute, work.last * head
     return MemoryUse(
         weight_bytes=held * element,
         gradient_bytes=trained * 4 + tables * shape.embedding_parameters / work.degree * element,

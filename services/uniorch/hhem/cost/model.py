@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from uniorch.core.cluster import Device, Node, Source
 from uniorch.core.formats.layer_times import LayerTiming
-from uniorch.core.job import Job, Precision
-from uniorch.core.plan import Replica
+from uniorch.core.job import Job, Lengths, Precision
+from uniorch.core.plan import Replica, SampleCost, loss_chunk_tokens
 from uniorch.core.worker_protocol import OPERATOR_CLASSES
 from uniorch.hhem.cost import operators
 from uniorch.hhem.cost.factors import Factors, chip_key
@@ -55,7 +57,11 @@ class PartTimes(NamedTuple):
 
 
 class CostModel:
-    """``shape`` is None for a model that we know nothing about. Every device has a profile."""
+    """The cost of one job on some nodes, each of whose devices has a profile.
+
+    ``shape`` is None for a model that we know nothing about. A sample is a typical one of the job's data, or a full
+    row if nobody has read that.
+    """
 
     def __init__(
         self,
@@ -68,6 +74,7 @@ class CostModel:
     ) -> None:
         self.job, self.shape, self.nodes, self.factors = job, shape, nodes, factors or Factors()
         self.links = tuple(links)
+        self.lengths = job.lengths or _of_one_length(job.sequence_length, targets=job.sequence_length)
         self.timings = tuple(each for each in timings if each.sequence_length == job.sequence_length)
         self.layers = shape.layers if shape else 1
         self.devices: Mapping[str, Device] = {device.id: device for node in nodes for device in node.devices}
@@ -82,6 +89,12 @@ class CostModel:
             )
             for name, d in self.devices.items()
         }
+        # The first devices of the replicas whose layout gives a microbatch_size.
+        self._counting_samples: Collection[str] = ()
+        if isinstance(job.layout, tuple):
+            self._counting_samples = {each.stages[0].devices[0] for each in job.layout if each.microbatch_size}
+        elif job.layout and job.layout.microbatch_size:
+            self._counting_samples = self.devices
         self._memory_terms: dict[StageWork, list[tuple[float, ...]]] = {}
         self._group_kinds: dict[Group, int] = {}
         self._kinds_of_groups: dict[object, int] = {}
@@ -127,7 +140,7 @@ class CostModel:
         size = max(1.0, samples / max(1, replica.microbatch_count(samples)))
         smaller, excess, stages = int(size), size % 1, replica.stages
         wire = {ELEMENT_BYTES[stages[0].precision] if stage.precision == stages[0].precision else 4 for stage in stages}
-        boundary_bytes = size * self.job.sequence_length * (self.shape.hidden if self.shape else 0) * max(wire)
+        boundary_bytes = size * self.lengths.mean_tokens * (self.shape.hidden if self.shape else 0) * max(wire)
         times = []
         for position, stage in enumerate(stages):
             role = stage.layers, position == 0, position == len(stages) - 1, stage.recompute
@@ -179,16 +192,48 @@ class CostModel:
             len(stage.devices),
             stage.precision,
             stage.recompute,
-            min(replica.microbatch_size, self.job.global_batch_size),
+            self._most_microbatch_tokens(replica),
+            self.lengths.most_tokens,
+            loss_chunk_tokens(on_cpu=self.devices[stage.devices[0]].chip == "cpu"),
             microbatches_in_flight(position, depth, max(1, count), replica.interleave),
             optimizer_fraction,
             runtime_bytes(self.devices[stage.devices[0]]),
             *(
-                size and size / each.microbatch_size
+                size and size / (each.microbatch_size * each.sequence_length)
                 for each in measured
                 for size in (each.layer_activation_bytes, each.head_activation_bytes)
             ),
         )
+
+    def microbatch_tokens(self, replica: Replica) -> int:
+        """The limit that stands for the replica's ``microbatch_size``; 0 where the job itself counts samples."""
+        if self.shape is None or self.job.microbatch_size or replica.stages[0].devices[0] in self._counting_samples:
+            return 0
+        return math.ceil(replica.microbatch_size * self.lengths.mean_tokens)
+
+    def _most_microbatch_tokens(self, replica: Replica) -> int:
+        longest = self.lengths.most_tokens
+        limit = self.microbatch_tokens(replica) or replica.microbatch_size * longest
+        return min(max(limit, longest), self.job.global_batch_size * longest)
+
+    def sample_cost(self, device: Device, precision: Precision) -> SampleCost | None:
+        """How a sample's time on ``device`` grows with its tokens, their square and its targets."""
+        if self.shape is None:
+            return None
+        factors, weights = self.factors.of_chip(device, precision), (1, self.layers, 1)
+
+        def seconds(lengths: Lengths) -> float:
+            """For one more sample in a micro-batch that is large enough to hide the starting of kernels."""
+            few, more = (self.static_by_class(device, precision, size, 1, lengths) for size in (1024, 1025))
+            extra = (np.array(more) - np.array(few)).sum(axis=1)
+            return float(np.dot(weights, extra @ factors))
+
+        short, long = (seconds(_of_one_length(tokens, targets=0)) for tokens in (256, 512))
+        per_squared_token = max(0.0, long - 2 * short) / (2 * 256**2)
+        per_token = short / 256 - per_squared_token * 256
+        per_target = (seconds(_of_one_length(256, targets=256)) - short) / 256
+        typical = seconds(self.lengths)
+        return SampleCost(per_token / typical, per_squared_token / typical, per_target / typical)
 
     def source(self, group: Group, precision: Precision) -> Source:
         device = self.devices[group[0]]
@@ -198,13 +243,16 @@ class CostModel:
             return "learnt"
         return device.profile.source if device.profile else "assumed"
 
-    def static_by_class(self, device: Device, precision: Precision, size: int, degree: int) -> list[list[ByClass]]:
+    def static_by_class(
+        self, device: Device, precision: Precision, size: int, degree: int, lengths: Lengths | None = None
+    ) -> list[list[ByClass]]:
         """For the embedding, a layer and the head: forward and backward seconds by operator class, without factors."""
         assert device.profile is not None
         slowdown = FP32_SLOWDOWN if precision == "fp32" and len(device.native_precisions) > 1 else 1
         profile = device.profile
+        native_bf16 = profile.bf16_flops_per_second if precision == "bf16" else 0.0
         rates = Rates(
-            profile.flops_per_second / slowdown,
+            native_bf16 or profile.flops_per_second / slowdown,
             profile.memory_bytes_per_second,
             profile.kernel_seconds,
             asynchronous=device.chip != "cpu",
@@ -213,7 +261,7 @@ class CostModel:
             parts = [[], [operators.Operator("matmul", size * NOMINAL_SAMPLE_FLOPS / 3, 0)], []]
         else:
             work = Workload(
-                self.shape, self.job.sequence_length, size, degree, ELEMENT_BYTES[precision], bool(self.job.lora)
+                self.shape, lengths or self.lengths, size, degree, ELEMENT_BYTES[precision], bool(self.job.lora)
             )
             makers = operators.embedding_operators, operators.layer_operators, operators.head_operators
             parts = [list(make(work)) for make in makers]
@@ -223,7 +271,10 @@ class CostModel:
         members = [self.devices[device] for device in group]
         if measured := self._timings_of(group, precision):
             slowdown = max(map(self.factors.of_device, group))
-            return PartTimes(*((f * slowdown, b * slowdown) for f, b in _interpolated(measured, size)))
+            full_rows = size * self.lengths.mean_tokens / self.job.sequence_length
+            scales = slowdown, slowdown, slowdown * self.lengths.mean_targets / self.lengths.mean_tokens
+            pairs = zip(_interpolated(measured, full_rows), scales, strict=True)
+            return PartTimes(*((f * scale, b * scale) for (f, b), scale in pairs))
         slowest = [(0.0, 0.0)] * 3
         for device in {self.kind_of[device.id]: device for device in members}.values():
             chip = self.factors.of_chip(device, precision) if self.shape else (1.0,) * len(OPERATOR_CLASSES)
@@ -231,7 +282,7 @@ class CostModel:
             for index, part in enumerate(self.static_by_class(device, precision, size, len(group))):
                 forward, backward = (math.fsum(map(operator.mul, seconds, factors)) for seconds in part)
                 slowest[index] = max(slowest[index][0], forward), max(slowest[index][1], backward)
-        hidden_bytes = size * self.job.sequence_length * (self.shape.hidden if self.shape else 0)
+        hidden_bytes = size * self.lengths.mean_tokens * (self.shape.hidden if self.shape else 0)
         one = self.network.all_reduce(members).seconds(hidden_bytes * ELEMENT_BYTES[precision])
         sums = ((1, 0), (2, 2), (0, 1))  # How often the embedding, a layer and the head sum, forward and backward.
         embedding, layer, head = ((f + m * one, b + n * one) for (f, b), (m, n) in zip(slowest, sums, strict=True))
@@ -252,7 +303,11 @@ class CostModel:
         return self._measured[key]
 
 
-def _interpolated(timings: Sequence[LayerTiming], size: int) -> list[Pair]:
+def _of_one_length(tokens: int, *, targets: int) -> Lengths:
+    return Lengths(mean_tokens=tokens, mean_squared_tokens=tokens**2, mean_targets=targets, most_tokens=tokens)
+
+
+def _interpolated(timings: Sequence[LayerTiming], size: float) -> list[Pair]:
     """On the line between the two nearest measured sizes, or in proportion to the nearest if there is only one."""
     below = next((each for each in reversed(timings) if each.microbatch_size <= size), timings[0])
     above = next((each for each in timings if each.microbatch_size >= size), timings[-1])

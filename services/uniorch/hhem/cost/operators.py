@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from uniorch.core.job import Lengths
 from uniorch.core.worker_protocol import OPERATOR_CLASSES
 from uniorch.hhem.cost.model_shape import ModelShape
 
@@ -47,15 +48,20 @@ class Workload:
     """One micro-batch on one of the ``degree`` devices of a stage. Under LoRA the weights are ``frozen``."""
 
     shape: ModelShape
-    sequence_length: int
-    samples: int
+    lengths: Lengths
+    samples: float
     degree: int
     element_bytes: int
     frozen: bool
 
     @property
-    def tokens(self) -> int:
-        return self.samples * self.sequence_length
+    def tokens(self) -> float:
+        return self.samples * self.lengths.mean_tokens
+
+    @property
+    def context_tokens(self) -> float:
+        """The length of the sample that a typical token is in."""
+        return self.lengths.mean_squared_tokens / self.lengths.mean_tokens
 
     def projection(self, inputs: float, outputs: float, kernels: int = 1, experts: int = 1) -> Operator:
         rows, weights = self.tokens * (self.shape.active_experts if experts > 1 else 1), inputs * outputs * experts
@@ -75,12 +81,12 @@ def layer_operators(work: Workload) -> Iterator[Operator]:
     yield work.projection(shape.hidden, queries + 2 * keys, kernels=3 if llama_like else 1)
     if llama_like:
         yield work.passes(queries + keys, ROTARY_PASSES, 16)
-    products = 4 * work.tokens * work.sequence_length * queries
+    products = 4 * work.tokens * work.context_tokens * queries
     moved = work.tokens * 2 * (queries + keys) * work.element_bytes
     if shape.fused_attention:  # It skips the masked half of the scores, and computes them again going backward.
         yield Operator("attention", products / 2 / FUSED_ATTENTION_EFFICIENCY, moved, kernels=8, backward=2.5)
     else:
-        scores = work.sequence_length * shape.heads / degree
+        scores = work.context_tokens * shape.heads / degree
         yield Operator("attention", products, moved + 2 * work.tokens * scores * work.element_bytes, kernels=8)
         yield work.passes(scores, SCORE_PASSES, 4, "attention")
     yield work.projection(queries, shape.hidden)
@@ -97,7 +103,9 @@ def embedding_operators(work: Workload) -> Iterator[Operator]:
 
 
 def head_operators(work: Workload) -> Iterator[Operator]:
+    """Only the target positions have logits."""
     columns = work.shape.vocabulary / work.degree
+    work = replace(work, samples=work.samples * work.lengths.mean_targets / work.lengths.mean_tokens)
     yield work.projection(work.shape.hidden, columns)
     yield work.passes(columns * 4 / work.element_bytes, LOSS_PASSES, 14)  # The loss is computed in fp32.
 

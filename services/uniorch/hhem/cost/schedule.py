@@ -1,4 +1,4 @@
-"""How long a pipeline takes under 1F1B, in closed form. core/timeline.py plays the same schedule event by event."""
+"""How long a pipeline takes under 1F1B, in closed form. timeline.py plays the same schedule event by event."""
 
 from __future__ import annotations
 

@@ -61,7 +61,8 @@ def rows_of(cost: CostModel, replicas: Sequence[Replica]) -> list[Row]:
             )
             for s, hop in zip(stages, hops, strict=True)
         )
-        alike[key, replica.samples, replica.microbatch_size, replica.interleave].append(replica)
+        sizes = replica.samples, replica.microbatch_size, cost.microbatch_tokens(replica), replica.interleave
+        alike[key, sizes].append(replica)
     return [
         Row(
             group[0],

@@ -37,7 +37,7 @@ def microbatch_sizes(cost: CostModel, replica: Replica) -> list[int]:
     tokens = ACCELERATOR_MICROBATCH_TOKENS
     if any(cost.devices[stage.devices[0]].chip == "cpu" for stage in replica.stages):
         tokens = max(CPU_MIN_MICROBATCH_TOKENS, CPU_MICROBATCH_ELEMENTS // shape.hidden)
-    most = max(1, min(tokens // job.sequence_length, job.global_batch_size))
+    most = max(1, min(round(tokens / cost.lengths.mean_tokens), job.global_batch_size))
     return sorted({most, *range(1, min(most, 4)), *(1 << power for power in range(most.bit_length()))}, reverse=True)
 
 

@@ -59,7 +59,25 @@ def plan_job(cost: CostModel, *, compare: bool = True) -> Plan:
         best_single_type=Alternative(name, single.seconds) if single else None,
         even_split=Alternative(_even_name(even), even.seconds) if even else None,
         affinities=tuple(affinities(cost, classes).values()) if shape else (),
+        in_bf16=_in_bf16(cost, plan) if shape and job.precision == "auto" else None,
     )
+
+
+def _in_bf16(cost: CostModel, plan: Plan) -> Alternative | None:
+    """The same stages with ``precision: bf16``. ``auto`` leaves CPUs in fp32 even where they have that type."""
+    profiles = [device.profile for device in plan.devices if device.chip == "cpu"]
+    if not profiles or not all(profile and profile.bf16_flops_per_second for profile in profiles):
+        return None
+    if any(device.chip != "cpu" and "bf16" not in device.native_precisions for device in plan.devices):
+        return None
+    lowered = [
+        replace(replica, stages=tuple(replace(stage, precision="bf16") for stage in replica.stages))
+        for replica in plan.replicas
+    ]
+    # Runs in one type have corrected only that type's figures, so both sides are compared without what was learnt.
+    static = CostModel(cost.job, cost.shape, cost.nodes, cost.links)
+    now, then = (estimate_step(static, rows_of(static, each)).seconds for each in (plan.replicas, lowered))
+    return Alternative("bf16", plan.step_seconds * then / now) if then < now else None
 
 
 def describe(cost: CostModel, candidate: Candidate, order: Sequence[str] | None = None) -> Plan:
@@ -79,18 +97,21 @@ def describe(cost: CostModel, candidate: Candidate, order: Sequence[str] | None 
                 zip(row.replica.stages, cost.stage_times(row.replica, row.replica.samples), strict=True)
             )
         )
-        replicas.extend(replace(row, replica=replace(row.replica, stages=stages)).replicas())
+        replica = replace(row.replica, stages=stages, microbatch_tokens=cost.microbatch_tokens(row.replica))
+        replicas.extend(replace(row, replica=replica).replicas())
     place = {device: index for index, device in enumerate(order or cost.devices)}
     used = {device for replica in replicas for device in replica.devices}
     devices = tuple(device for device in cost.devices.values() if device.id in used)
     estimate, nodes = estimate_step(cost, candidate.rows), list(dict.fromkeys(device.node for device in devices))
+    busiest = max(replicas, key=lambda replica: replica.samples).stages[0]
     return Plan(
         replicas=tuple(sorted(replicas, key=lambda replica: place[replica.devices[0]])),
         devices=devices,
         step_seconds=estimate.seconds,
-        tokens_per_second=cost.job.global_batch_size * cost.job.sequence_length / estimate.seconds,
+        tokens_per_second=cost.job.global_batch_size * cost.lengths.mean_tokens / estimate.seconds,
         breakdown=estimate.breakdown,
         network_source=cost.network.source(nodes) if len(nodes) > 1 else None,
+        sample_cost=cost.sample_cost(cost.devices[busiest.devices[0]], busiest.precision),
     )
 
 

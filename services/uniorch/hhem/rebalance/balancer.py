@@ -6,6 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
+
 from uniorch.core.plan import Plan, Replica
 from uniorch.core.worker_protocol import Directive, RankTiming, StepReport
 from uniorch.hhem.cost.batch_split import split_samples
@@ -26,8 +28,11 @@ PROBE_EVERY_STEPS = 50
 # Layers move once the stages have been this unequal for this many steps, for at least this gain, and only if the steps
 # that are left repay the restart this many times.
 MOVE_IMBALANCE, MOVE_PATIENCE_STEPS, MOVE_MIN_GAIN, MOVE_PAYBACK = 1.15, 5, 0.08, 2.0
+# A share or a prediction that has changed by less is not sent.
+MIN_NEWS = 0.005
 MAX_LINK_CORRECTION = 5.0
-# A job whose steps are over in a moment, or whose rows are mostly empty, says little about other jobs.
+# A job whose steps are over in a moment, or whose rows are far shorter than was planned for, says little about
+# other jobs.
 MIN_TELLING_SECONDS, MIN_TELLING_FILL = 0.05, 0.5
 
 
@@ -42,7 +47,9 @@ class Balancer:
         self._residuals = [Estimate(1.0) for _ in plan.replicas]
         self._overhead = Estimate(plan.breakdown.gradient_seconds + plan.breakdown.update_seconds)
         self._traffic = Estimate(plan.breakdown.gradient_seconds)
+        # A sample's cost against the one that was planned for.
         self._fill = Estimate(1.0)
+        self._ragged = cost.lengths.mean_tokens < 0.95 * cost.lengths.most_tokens
         self._operator_shares: dict[int, tuple[float, ...]] = {}
         self._samples, self._sent = plan.samples, Directive(plan.samples, plan.step_seconds)
         self._steps = self._readings = self._probed_at = self._unequal_steps = 0
@@ -56,13 +63,11 @@ class Balancer:
         if shares:  # Timing each operator slows the step.
             return
         self._readings += 1
-        mean_tokens = report.input_tokens / sum(report.samples)
-        self._fill.add(mean_tokens / self._cost.job.sequence_length)
-        for index, count in enumerate(report.samples):
-            timings = [[report.ranks[rank] for rank in stage] for stage in self._ranks[index]]
-            if count and timings[0][0].input_tokens:
-                # Rows differ in length, and that a replica drew long ones says nothing about its speed.
-                self._learn_replica(index, count, timings, count * mean_tokens / timings[0][0].input_tokens)
+        replicas = [[[report.ranks[rank] for rank in stage] for stage in stages] for stages in self._ranks]
+        self._fill.add(sum(timings[0][0].work for timings in replicas) / sum(report.samples))
+        for index, timings in enumerate(replicas):
+            if timings[0][0].work:
+                self._learn_replica(index, timings)
         after_passes = max(0.0, report.step_seconds - max(rank.pass_seconds for rank in report.ranks))
         self._overhead.add(after_passes)
         self._traffic.add(max(0.0, after_passes - max(rank.update_seconds for rank in report.ranks)))
@@ -70,14 +75,18 @@ class Balancer:
 
     def directive(self) -> Directive | None:
         """A new one, if the split or the prediction should change."""
-        samples = self._samples
+        samples, shares = self._samples, tuple[float, ...]()
         if self.plan.adaptive and len(samples) > 1:
             samples = self._samples = self._next_split()
             if self._steps - self._probed_at >= PROBE_EVERY_STEPS:
                 samples, self._probed_at = _with_probes(samples), self._steps
-        directive = Directive(samples, self._slowest(samples) + self._overhead.value)
-        drift = abs(directive.predicted_step_seconds / self._sent.predicted_step_seconds - 1)
-        if samples == self._sent.samples and drift < 0.005:
+            shares = self._shares(samples) if samples == self._samples and self._readings >= 2 else samples
+        passes = self._slowest(samples)
+        if shares and self._ragged:
+            passes = max(self._seconds(i, n) * shares[i] / n for i, n in enumerate(samples) if n)
+        directive = Directive(samples, passes + self._overhead.value, shares=shares)
+        before, now = (np.array([each.predicted_step_seconds, *each.shares]) for each in (self._sent, directive))
+        if samples == self._sent.samples and before.shape == now.shape and np.allclose(before, now, rtol=MIN_NEWS):
             return None
         self._sent = directive
         return directive
@@ -94,7 +103,8 @@ class Balancer:
         plan = recut(cost, self.plan)
         if plan is None or plan.step_seconds > staying * (1 - MOVE_MIN_GAIN):
             return None
-        return (plan, cost) if (staying - plan.step_seconds) * steps_left > MOVE_PAYBACK * move_seconds else None
+        saved_seconds = (staying - plan.step_seconds) * self._fill.value * steps_left
+        return (plan, cost) if saved_seconds > MOVE_PAYBACK * move_seconds else None
 
     def learnt(self, now: float) -> Factors:
         """A chip's factors are those of its typical device; a device's own is how far it departs from them."""
@@ -102,7 +112,7 @@ class Balancer:
         telling = self.plan.breakdown.compute_seconds >= MIN_TELLING_SECONDS and fill >= MIN_TELLING_FILL
         if cost.shape is None or self._steps < 3 or not telling:
             return Factors()
-        by_chip, own = defaultdict(list), {name: factor / fill for name, factor in self._device_factors().items()}
+        by_chip, own = defaultdict(list), self._device_factors()
         for replica, ranks in zip(self.plan.replicas, self._ranks, strict=True):
             for position, stage in enumerate(replica.stages):
                 for name in stage.devices if cost.source(stage.devices, stage.precision) != "profiled" else ():
@@ -129,6 +139,15 @@ class Balancer:
         if gain > SETTLING_GAIN:
             self._settled_at = self._steps + SETTLING_STEPS
         return best
+
+    def _shares(self, samples: tuple[int, ...]) -> tuple[float, ...]:
+        """The split in fractions of a sample, with which all replicas would finish together.
+
+        Samples of unequal cost can follow it closely. That costs nothing, so unlike the counts it needs no margin.
+        """
+        speeds = [count and count / self._seconds(index, count) for index, count in enumerate(samples)]
+        samples_per_speed = sum(samples) / sum(speeds)
+        return tuple(speed * samples_per_speed for speed in speeds)
 
     def _device_factors(self) -> dict[str, float]:
         """How much longer each device takes for this job than its chip's factors say."""
@@ -160,8 +179,11 @@ class Balancer:
         factor /= estimate.breakdown.gradient_seconds
         return {estimate.link: min(MAX_LINK_CORRECTION, max(1 / MAX_LINK_CORRECTION, factor))}
 
-    def _learn_replica(self, index: int, count: int, timings: list[list[RankTiming]], correction: float) -> None:
-        replica = self.plan.replicas[index]
+    def _learn_replica(self, index: int, timings: list[list[RankTiming]]) -> None:
+        """The cost model counts whole samples, so the times are scaled to the nearest number of typical ones."""
+        replica, work = self.plan.replicas[index], timings[0][0].work
+        count = max(1, round(work))
+        correction = count / work
         microbatches, readings = replica.microbatch_count(count), []
         for stage, time in zip(timings, self._cost.stage_times(replica, count), strict=True):
             busy = max(1e-9, *(each.busy_seconds for each in stage)) * correction

@@ -1,49 +1,20 @@
-"""The part of a causal language model that one rank runs: some layers, perhaps with the embedding or the head."""
+"""Builds this rank's stage modules: loads its layers and its shards of them, and stubs out the rest of the model."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from uniorch.core.formats.units import format_bytes
-from uniorch.train.data.batch import Microbatch
-from uniorch.train.data.rows import IGNORED
+from uniorch.train.model.loss import VocabularyShard
 from uniorch.train.model.source import ModelSource
 from uniorch.train.parallel.buckets import Holding
 from uniorch.train.parallel.data_parallel import Shard, whole_shards
 from uniorch.train.parallel.rank_layout import Placement
+from uniorch.train.parallel.stage_module import StageModule
 from uniorch.train.parallel.tensor_parallel import TensorParallel
-
-
-@dataclass
-class Part:
-    """It is Hugging Face's own model, in which the modules of other ranks only pass their input on."""
-
-    model: Any
-    shards: list[Shard]
-    first: bool = True
-    last: bool = True
-    tensor_parallel: TensorParallel | None = None
-    # The known families are strictly causal. Without a mask their attention takes the fastest kernel.
-    needs_mask: bool = False
-
-    def __call__(self, batch: Microbatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        """The last part returns the summed loss of the batch's targets, and any other its hidden states."""
-        inputs = {"input_ids": batch.input_ids} if self.first else {"inputs_embeds": hidden}
-        options = {"attention_mask": batch.mask if self.needs_mask else None, "use_cache": False, "return_dict": True}
-        if not self.last:
-            return self.model.base_model(**inputs, **options).last_hidden_state
-        output = self.model(**inputs, **options)
-        logits, targets = output.logits.flatten(0, 1).float(), batch.targets.flatten()
-        if self.tensor_parallel:
-            return self.tensor_parallel.cross_entropy_sum(logits, targets)
-        loss = nn.functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
-        if torch.is_tensor(balancing := getattr(output, "aux_loss", None)):  # Of a mixture of experts, if it asks.
-            loss = loss + self.model.config.router_aux_loss_coef * balancing * (targets != IGNORED).sum()
-        return loss
 
 
 class _Absent(nn.Module):
@@ -60,7 +31,7 @@ class _Absent(nn.Module):
         return (values,) if self._as_tuple else values
 
 
-def build_parts(source: ModelSource, placement: Placement) -> list[Part]:
+def build_parts(source: ModelSource, placement: Placement) -> list[StageModule]:
     """One part for each chunk of this rank's stage."""
     if source.family is None:
         parts = [_whole(source, placement)]
@@ -76,7 +47,7 @@ def build_parts(source: ModelSource, placement: Placement) -> list[Part]:
     return parts
 
 
-def _whole(source: ModelSource, placement: Placement) -> Part:
+def _whole(source: ModelSource, placement: Placement) -> StageModule:
     """The planner could only estimate this model, so its weights are counted here before they are allocated."""
     job, device = source.job, placement.plan.devices[placement.rank]
     element = placement.dtype.itemsize
@@ -91,10 +62,10 @@ def _whole(source: ModelSource, placement: Placement) -> Part:
     if placement.stage.recompute and not _recompute(model) and job.recompute == "full":
         raise job.error("recompute", f"{type(model).__name__} does not support it; use none")
     _move(model, placement)
-    return Part(model, whole_shards(model), needs_mask=True)
+    return StageModule(model, whole_shards(model), needs_padding_mask=True)
 
 
-def _cut(source: ModelSource, placement: Placement, layers: range, *, first: bool, last: bool) -> Part:
+def _cut(source: ModelSource, placement: Placement, layers: range, *, first: bool, last: bool) -> StageModule:
     """Units are filled, cut and moved one by one, so that no more than one is ever whole in memory."""
     family, model = source.family, source.skeleton()
     assert family is not None
@@ -123,6 +94,8 @@ def _cut(source: ModelSource, placement: Placement, layers: range, *, first: boo
             model.set_submodule(path, cutter.cut_embedding(unit))
         elif cutter and unit is head:
             cutter.cut_head(head)
+        if is_layer and family.pack_layer:
+            family.pack_layer(unit)
         _move(model.get_submodule(path), placement)
     shards = [
         _shard(wholes[name], parameter, cutter)
@@ -131,7 +104,7 @@ def _cut(source: ModelSource, placement: Placement, layers: range, *, first: boo
     ]
     for path in absent:
         model.set_submodule(path, _Absent(model.get_submodule(path)))
-    return Part(model, shards, first, last, cutter)
+    return StageModule(model, shards, first, last, cutter.vocabulary if cutter else VocabularyShard())
 
 
 def _shard(whole: Holding, parameter: nn.Parameter, cutter: TensorParallel | None) -> Shard:

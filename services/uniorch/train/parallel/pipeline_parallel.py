@@ -19,15 +19,15 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from uniorch.device.dtypes import DTYPES
 from uniorch.train.data.batch import Microbatch
-from uniorch.train.parallel.model_parts import Part
 from uniorch.train.parallel.rank_layout import Placement
+from uniorch.train.parallel.stage_module import StageModule
 from uniorch.train.private_api import allow_any_shape, set_receive_buffer, skip_handshakes
 
 _FORWARD, _BACKWARD = 0, 1
 
 
 class Pipeline:
-    def __init__(self, parts: Sequence[Part], placement: Placement, hidden_size: int) -> None:
+    def __init__(self, parts: Sequence[StageModule], placement: Placement, hidden_size: int) -> None:
         self._parts, self._placement, self._hidden_size = parts, placement, hidden_size
         precisions = {stage.precision for stage in placement.replica.stages}
         self._wire_dtype = DTYPES[precisions.pop() if len(precisions) == 1 else "fp32"]
@@ -113,7 +113,7 @@ class Pipeline:
     def _forward(self, chunk: int, hidden: torch.Tensor) -> torch.Tensor:
         part, batch = self._parts[chunk], self._batches[self._forwards[chunk]]
         self._forwards[chunk] += 1
-        output = part(batch, None if part.first else hidden.to(self._placement.dtype))
+        output = part(batch, None if part.first else hidden.to(self._placement.dtype), self._scale)
         if not part.last:
             return output.to(self._wire_dtype).contiguous()
         self._losses.append(output.detach())

@@ -17,8 +17,8 @@ from torch import nn
 
 from uniorch.core.errors import InputError
 from uniorch.core.family import ModelFamily, TensorStyle
-from uniorch.train.data.rows import IGNORED
 from uniorch.train.model.lora import ADAPTER
+from uniorch.train.model.loss import VocabularyShard
 
 Spans = tuple[tuple[int, int], ...]
 
@@ -107,15 +107,9 @@ class TensorParallel:
             self._cut_table(head)
         head.register_forward_pre_hook(self._enter_block, with_kwargs=True)
 
-    def cross_entropy_sum(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """From each rank's own columns of the logits, which are never gathered."""
-        peak = logits.detach().amax(dim=1, keepdim=True)
-        dist.all_reduce(peak, dist.ReduceOp.MAX, self.group)
-        shifted = logits - peak
-        columns = (targets - self._first_token).clamp(0, logits.shape[1] - 1)
-        picked = shifted.gather(1, columns[:, None])[:, 0] * (columns + self._first_token == targets)
-        total, chosen = _SumForward.apply(torch.stack([shifted.exp().sum(dim=1), picked]), self.group)
-        return ((total.log() - chosen) * (targets != IGNORED)).sum()
+    @property
+    def vocabulary(self) -> VocabularyShard:
+        return VocabularyShard(self._first_token, self.group)
 
     def _cut_table(self, module: nn.Module) -> None:
         for name, _ in list(module.named_parameters(recurse=False)):

@@ -16,6 +16,7 @@ from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.worker_protocol import Measured
 from uniorch.device.dtypes import DTYPES
 from uniorch.train.agent_link import AgentLink
+from uniorch.train.private_api import cpu_has_bf16
 
 # Long enough to hold several periods of a throttle. The best of a few windows leaves out other processes' bursts.
 WINDOW_SECONDS = 0.15
@@ -73,7 +74,16 @@ def measure(device: Device, link: AgentLink) -> Measured:
     products = calls_per_second(lambda: torch.mm(left, right, out=product), lambda: backend.synchronize(place))
     passes = calls_per_second(lambda: target.add_(source), lambda: backend.synchronize(place))
     chains = calls_per_second(lambda: small_kernels(left), lambda: backend.synchronize(place))
-    return Measured(products * 2 * side**3, passes * 3 * source.nbytes, 1 / chains / (2 * CHAIN_KERNELS))
+    bf16_products = 0.0
+    if device.chip == "cpu" and cpu_has_bf16():
+        left, right, product = (each.bfloat16() for each in (left, right, product))
+        bf16_products = calls_per_second(lambda: torch.mm(left, right, out=product), lambda: None)
+    return Measured(
+        flops_per_second=products * 2 * side**3,
+        memory_bytes_per_second=passes * 3 * source.nbytes,
+        kernel_seconds=1 / chains / (2 * CHAIN_KERNELS),
+        bf16_flops_per_second=bf16_products * 2 * side**3 if bf16_products > products else 0.0,
+    )
 
 
 if __name__ == "__main__":

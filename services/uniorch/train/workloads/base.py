@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -38,6 +39,12 @@ class Workload(Protocol):
     # About how many targets a sample has. It keeps scaled gradients in fp16's range until the true count is known.
     nominal_targets: int
 
+    def start(self) -> None:
+        """Collective. The weights now have their final type and place."""
+
+    def costs(self, dataset: Any, indices: Sequence[int]) -> np.ndarray:
+        """What each sample costs, as a multiple of the one that was planned for."""
+
     def run(self, dataset: Any, indices: Sequence[int], backward: Backward | None) -> PassResult:
         """Trains on the samples, or without ``backward`` evaluates them. All ranks of a replica get the same ones."""
 
@@ -46,8 +53,3 @@ def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     """Such as the running statistics of batch norm."""
     saved = model.state_dict().keys()
     return {name: buffer for name, buffer in model.named_buffers() if name in saved}
-
-
-def in_groups(items: Sequence[Any], count: int) -> list[Sequence[Any]]:
-    """``count`` runs of nearly equal length."""
-    return [items[len(items) * index // count : len(items) * (index + 1) // count] for index in range(count)]

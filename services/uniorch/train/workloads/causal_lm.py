@@ -2,56 +2,88 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from uniorch.core.formats.run_folder import OutputFolder
-from uniorch.train.data.batch import Microbatch, collate
+from uniorch.core.plan import SampleCost
+from uniorch.train.data.batch import Batching, Microbatch, collate, group_samples
 from uniorch.train.data.store import SampleStore
+from uniorch.train.model.packing import set_packing
 from uniorch.train.model.source import ModelSource
 from uniorch.train.parallel.model_parts import build_parts
-from uniorch.train.parallel.rank_layout import Placement
-from uniorch.train.workloads.base import Backward, PassResult, in_groups, persistent_buffers
+from uniorch.train.parallel.rank_layout import Placement, from_all_ranks
+from uniorch.train.workloads.base import Backward, PassResult, persistent_buffers
+
+log = logging.getLogger(__name__)
 
 
 class LanguageModelWorkload:
     def __init__(self, source: ModelSource, output: OutputFolder, placement: Placement) -> None:
+        job = source.job
         self._placement = placement
         self.dataset = SampleStore(output.tokens / "data")
-        held_out = source.job.eval_data or source.job.eval_fraction
-        self.eval_dataset = SampleStore(output.tokens / "eval_data") if held_out else None
-        self.nominal_targets = source.job.sequence_length
-        self._parts = build_parts(source, placement)
-        self.shards = [shard for part in self._parts for shard in part.shards]
-        self.buffers = {} if source.family else persistent_buffers(self._parts[0].model)
+        self.eval_dataset = SampleStore(output.tokens / "eval_data") if job.eval_data or job.eval_fraction else None
+        self.nominal_targets = job.sequence_length
+        self._sample_cost = placement.plan.sample_cost or SampleCost(per_token=1 / job.sequence_length)
+        self._batching: Batching = "single"
+        self._stages = build_parts(source, placement)
+        self.shards = [shard for stage in self._stages for shard in stage.shards]
+        self.buffers = {} if source.family else persistent_buffers(self._stages[0].model)
         self._pipeline = None
         if len(placement.replica.stages) > 1:
             from uniorch.train.parallel.pipeline_parallel import Pipeline  # Slow to import.
 
-            self._pipeline = Pipeline(self._parts, placement, source.config.hidden_size)
+            self._pipeline = Pipeline(self._stages, placement, source.config.hidden_size)
+
+    def start(self) -> None:
+        """All ranks take the best way to batch that every stage allows."""
+        placement = self._placement
+        own = [stage.inspect(placement.device, placement.dtype) for stage in self._stages]
+        allowed = [ways for stages in from_all_ranks(own) for ways in stages]
+        self._batching = next(way for way in allowed[0] if all(way in ways for ways in allowed))
+        for stage in self._stages:
+            set_packing(stage.model, enabled=self._batching == "packed")
+        name, lengths = type(self._stages[0].model).__name__, self.dataset.lengths
+        if placement.rank == 0 and self._batching != "packed" and lengths.mean_tokens < 0.95 * lengths.most_tokens:
+            how = "are padded" if self._batching == "padded" else "run one at a time"
+            log.warning("packed rows would affect each other in %s, so they %s", name, how)
+        if placement.reports_loss and not placement.replica_index and not self._stages[-1].chunks_logits:
+            log.warning("%s has an unusual head, so all logits are computed; lower microbatch_size if need be", name)
+
+    def costs(self, dataset: SampleStore, indices: Sequence[int]) -> np.ndarray:
+        """A sample without a target adds nothing to the loss, and is not run."""
+        tokens, targets = dataset.sizes(indices).astype(np.float64).T
+        return self._sample_cost.of(tokens, targets) * (targets > 0)
 
     def run(self, dataset: SampleStore, indices: Sequence[int], backward: Backward | None) -> PassResult:
-        drawn = [dataset[index] for index in indices]
-        # Samples of like length share a micro-batch, which saves padding. One without a target adds nothing.
-        samples = sorted((sample for sample in drawn if sample.targets), key=lambda sample: -len(sample.input_ids))
-        groups = in_groups(samples, self._placement.replica.microbatch_count(len(samples)))
-        batches = [collate(group, self._placement.device) for group in groups]
-        for part in self._parts:
-            if part.model.training != bool(backward):
-                part.model.train(bool(backward))
+        tokens, targets = dataset.sizes(indices).T
+        useful = np.asarray(indices, dtype=np.int64)[targets > 0].tolist()
+        groups = group_samples(
+            tokens[targets > 0].tolist(), self.costs(dataset, useful).tolist(), self._placement.replica, self._batching
+        )
+        batches = [
+            collate([dataset[useful[at]] for at in group], self._placement.device, packed=self._batching == "packed")
+            for group in groups
+        ]
+        for stage in self._stages:
+            if stage.model.training != bool(backward):
+                stage.model.train(bool(backward))
         if backward:
             backward.begin(len(groups))
         scale = backward.scale if backward else None
         with torch.set_grad_enabled(bool(backward)):
             loss, busy = self._pipeline.run(batches, scale) if self._pipeline else (self._in_turn(batches, scale), None)
-        targets, tokens = sum(sample.targets for sample in samples), sum(len(sample.input_ids) for sample in drawn)
-        return PassResult(loss, targets, tokens, busy)
+        return PassResult(loss, int(targets.sum()), int(tokens.sum()), busy)
 
     def _in_turn(self, batches: Sequence[Microbatch], scale: float | None) -> float:
+        """Gradient accumulation."""
         losses = []
         for batch in batches:
-            loss = self._parts[0](batch)
+            loss = self._stages[0](batch, loss_scale=scale or 1.0)
             if scale is not None:
                 (loss * scale).backward()
             losses.append(loss.detach())

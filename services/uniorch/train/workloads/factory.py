@@ -20,7 +20,7 @@ from uniorch.core.job import Job
 from uniorch.train.parallel.data_parallel import whole_shards
 from uniorch.train.parallel.rank_layout import Placement
 from uniorch.train.task import Task
-from uniorch.train.workloads.base import Backward, PassResult, in_groups, persistent_buffers
+from uniorch.train.workloads.base import Backward, PassResult, persistent_buffers
 
 
 class FactoryWorkload:
@@ -41,9 +41,15 @@ class FactoryWorkload:
         if placement.rank == 0 and hasattr(getattr(model, "config", None), "save_pretrained"):
             model.config.save_pretrained(output.model_files)  # type: ignore[union-attr,operator]
 
+    def start(self) -> None:
+        """The task's model is used as it is."""
+
+    def costs(self, dataset: Any, indices: Sequence[int]) -> np.ndarray:
+        return np.ones(len(indices))
+
     def run(self, dataset: Any, indices: Sequence[int], backward: Backward | None) -> PassResult:
         placement, task = self._placement, self._task
-        groups = in_groups(indices, placement.replica.microbatch_count(len(indices)))
+        groups = _in_groups(indices, placement.replica.microbatch_count(len(indices)))
         task.model.train(bool(backward))
         if backward:
             backward.begin(len(groups))
@@ -61,6 +67,11 @@ class FactoryWorkload:
                     (loss * backward.scale).backward()
                 loss_sum, count_sum = loss_sum + float(loss.detach()), count_sum + float(count)
         return PassResult(loss_sum, count_sum, len(indices))
+
+
+def _in_groups(items: Sequence[Any], count: int) -> list[Sequence[Any]]:
+    """``count`` runs of nearly equal length."""
+    return [items[len(items) * index // count : len(items) * (index + 1) // count] for index in range(count)]
 
 
 def _build(job: Job) -> Task:

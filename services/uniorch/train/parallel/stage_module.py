@@ -1,0 +1,155 @@
+"""The stage module: what one rank runs of a causal language model, and how it takes a micro-batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from uniorch.train.data.batch import Batching, Microbatch, collate
+from uniorch.train.data.store import Sample
+from uniorch.train.model.loss import PROBE_LOGITS, LogitTransform, VocabularyShard, cross_entropy, linear_cross_entropy
+from uniorch.train.model.packing import is_packing, may_pack, packed_as, set_packing
+from uniorch.train.model.rotary import scale_rotary_by_sample
+from uniorch.train.parallel.data_parallel import Shard
+
+_TRIAL_LENGTHS = (5, 7)
+# How far a batch's outputs may be from those of its samples alone, by a number's bytes. A leak is far more.
+_TRIAL_TOLERANCE = {4: 1e-4, 2: 5e-2}
+
+
+@dataclass
+class StageModule:
+    """Hugging Face's own model, in which the modules of other ranks are identity stubs.
+
+    It holds some layers, with the embedding if it is ``first`` and the head if it is ``last``.
+    """
+
+    model: Any
+    shards: list[Shard]
+    first: bool = True
+    last: bool = True
+    vocabulary: VocabularyShard = field(default_factory=VocabularyShard)
+    # The known families are strictly causal. Without a mask their attention takes the fastest kernel.
+    needs_padding_mask: bool = False
+    _transform: LogitTransform | None = None
+
+    def __call__(self, batch: Microbatch, hidden: torch.Tensor | None = None, loss_scale: float = 1.0) -> torch.Tensor:
+        """The last stage returns the summed loss of the batch's targets, and any other its hidden states.
+
+        ``loss_scale`` is what the caller will multiply that loss by.
+        """
+        if not self.last:
+            return self._forward(batch, hidden).last_hidden_state
+        if self._transform is None:
+            output = self._forward(batch, hidden)
+            logits = output.logits.flatten(0, 1).index_select(0, batch.target_positions)
+            loss = cross_entropy(logits, batch.targets, self.vocabulary)
+        else:
+            output, states = self._forward_to_head(batch, hidden)
+            states = states.flatten(0, 1).index_select(0, batch.target_positions)
+            head = self.model.get_output_embeddings()
+            loss = linear_cross_entropy(states, head, batch.targets, self._transform, self.vocabulary, loss_scale)
+        if torch.is_tensor(balancing := getattr(output, "aux_loss", None)):  # Of a mixture of experts, if it asks.
+            loss = loss + self.model.config.get_text_config().router_aux_loss_coef * balancing * len(batch.targets)
+        return loss
+
+    @property
+    def chunks_logits(self) -> bool:
+        return self._transform is not None
+
+    @torch.no_grad()
+    def inspect(self, device: torch.device, dtype: torch.dtype) -> list[Batching]:
+        """Tries the model on a few tokens. Returns the ways to batch in which a sample's result is its own, best first.
+
+        It is collective among the stage's devices.
+        """
+        self.model.eval()
+        rotary_follows_length = scale_rotary_by_sample(self.model)
+        self._transform = self._logit_transform(device, dtype) if self.last else None
+        if getattr(self.model.config.get_text_config(), "output_router_logits", False):
+            return ["single"]  # The experts' balancing loss is not a sum over samples.
+        alone = torch.cat([self._trial_output([length], device, dtype) for length in _TRIAL_LENGTHS])
+        ways: list[Batching] = []
+        if may_pack(self.model) and _agree(self._packed_output(device, dtype), alone, dtype):
+            ways.append("packed")
+        if not rotary_follows_length and _agree(self._trial_output(_TRIAL_LENGTHS, device, dtype), alone, dtype):
+            ways.append("padded")
+        return [*ways, "single"]
+
+    def _forward(self, batch: Microbatch, hidden: torch.Tensor | None) -> Any:
+        inputs = {"input_ids": batch.input_ids} if self.first else {"inputs_embeds": hidden}
+        mask = batch.padding_mask if self.needs_padding_mask else None
+        if batch.position_ids is not None:
+            inputs["position_ids"] = batch.position_ids
+            # Given no mask, transformers would look for the samples' ends itself, and build one mask for the whole row.
+            mask = torch.ones_like(batch.input_ids)
+        with packed_as(batch.lengths):
+            model = self.model if self.last else self.model.base_model
+            return model(**inputs, attention_mask=mask, use_cache=False, return_dict=True)
+
+    def _forward_to_head(self, batch: Microbatch, hidden: torch.Tensor | None) -> tuple[Any, torch.Tensor]:
+        """The model's output, for which its head gets no token, and the hidden states that the head was to get."""
+        taken: list[torch.Tensor] = []
+
+        def take(_head: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+            taken.append(inputs[0])
+            return inputs[0][:, :0].detach()
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(take):
+            return self._forward(batch, hidden), taken[0]
+
+    def _logit_transform(self, device: torch.device, dtype: torch.dtype) -> LogitTransform | None:
+        """None unless the model's logits are those of one linear head, at most scaled and capped."""
+        head = self.model.get_output_embeddings()
+        if type(head) is not nn.Linear:
+            return None
+        probes = torch.tensor(PROBE_LOGITS, device=device)[None, :, None]
+        with head.register_forward_hook(lambda _head, _inputs, output: probes.repeat(1, 1, output.shape[-1])):
+            logits = self._forward(*self._trial([len(PROBE_LOGITS)], device, dtype)).logits
+        return LogitTransform.fitted(logits[0])
+
+    def _packed_output(self, device: torch.device, dtype: torch.dtype) -> torch.Tensor | None:
+        """None if the model's attention is not built on transformers' interface, and reads its mask itself."""
+        set_packing(self.model, enabled=True)
+        try:
+            return self._trial_output(_TRIAL_LENGTHS, device, dtype)
+        except (AttributeError, TypeError, ValueError, LookupError, RuntimeError):
+            return None
+        finally:
+            set_packing(self.model, enabled=False)
+
+    def _trial_output(self, lengths: Sequence[int], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        """One row for each token of the samples."""
+        batch, hidden = self._trial(lengths, device, dtype)
+        if self.chunks_logits:
+            output = self._forward_to_head(batch, hidden)[1]
+        else:
+            output = self._forward(batch, hidden)["logits" if self.last else "last_hidden_state"]
+        if batch.padding_mask is None:
+            return output[0].float()
+        return torch.cat([row[:length] for row, length in zip(output, lengths, strict=True)]).float()
+
+    def _trial(
+        self, lengths: Sequence[int], device: torch.device, dtype: torch.dtype
+    ) -> tuple[Microbatch, torch.Tensor | None]:
+        """A micro-batch, and its input on a later stage. A sample's values depend only on its length."""
+        config = self.model.config.get_text_config()
+        ids = [np.random.RandomState(length).randint(1, config.vocab_size, length) for length in lengths]
+        batch = collate([Sample(each, each) for each in ids], device, packed=is_packing(self.model))
+        if self.first:
+            return batch, None
+        states = [
+            np.random.RandomState(token).randn(config.hidden_size) for token in batch.input_ids.flatten().tolist()
+        ]
+        return batch, torch.from_numpy(np.stack(states)).view(*batch.input_ids.shape, -1).to(dtype).to(device)
+
+
+def _agree(together: torch.Tensor | None, alone: torch.Tensor, dtype: torch.dtype) -> bool:
+    if together is None:
+        return False
+    return bool((together - alone).norm() <= _TRIAL_TOLERANCE[dtype.itemsize] * alone.norm())
