@@ -9,6 +9,8 @@ from benchmarks.report import HEADER
 
 # Each module, whether it reads other people's measurements, and whether it draws plots.
 BENCHMARKS = {
+    "chat": (False, False),
+    "large_data": (False, False),
     "data_parallel": (False, False),
     "pipeline": (False, False),
     "collectives": (False, False),

@@ -22,7 +22,10 @@ from uniorch.builtin.cpu import CpuBackend
 from uniorch.hal.throttle import Throttle, throttle
 
 BATCH, LENGTH = 32, 128
+SLOW = 0.33
 WARM_UP_STEPS = 2
+# The rows' lengths repeat after this many steps, so that any run of that many holds the same work.
+PERIOD_STEPS = 4
 UNIORCH = str(Path(sys.executable).with_name("uniorch"))
 
 
@@ -36,17 +39,28 @@ class Run:
 
     @property
     def tokens_per_second(self) -> float:
-        return BATCH * LENGTH / statistics.median(row["step_seconds"] for row in self.rows[WARM_UP_STEPS:])
+        return rate(self.rows[WARM_UP_STEPS:])
 
     @property
     def worst_peak_bytes(self) -> int:
         return max(self.peak_bytes.values())
 
 
-class Bench:
-    """A Llama with random weights, and random tokens for it. The default has 6.4 million parameters."""
+def rate(rows: Sequence[dict]) -> float:
+    return sum(row["input_tokens"] for row in rows) / sum(row["step_seconds"] for row in rows)
 
-    def __init__(self, folder: Path, steps: int, **config: int) -> None:
+
+def full_rows(vocabulary: int) -> list[dict]:
+    draw = random.Random(0)
+    return [{"input_ids": draw.choices(range(vocabulary), k=LENGTH)} for _ in range(PERIOD_STEPS * BATCH)]
+
+
+class Bench:
+    """A Llama with random weights, and random tokens for it. The default has 6.4 million parameters and full rows."""
+
+    def __init__(
+        self, folder: Path, steps: int, make_rows: Callable[[int], list[dict]] = full_rows, **config: int
+    ) -> None:
         from transformers import LlamaConfig, LlamaForCausalLM, logging
 
         logging.disable_progress_bar()
@@ -54,70 +68,73 @@ class Bench:
         model = LlamaForCausalLM(LlamaConfig(num_attention_heads=4, **sizes))
         self.parameters, self._folder = model.num_parameters(), Path(tempfile.mkdtemp(dir=folder))
         model.save_pretrained(self._folder / "model")
-        draw = random.Random(0)
-        rows = ({"input_ids": draw.choices(range(sizes["vocab_size"]), k=LENGTH)} for _ in range(steps * BATCH))
+        rows = make_rows(sizes["vocab_size"])
         (self._folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        self._job = {
+        self.job = {
             "model": str(self._folder / "model"),
             "data": str(self._folder / "data.jsonl"),
             "sequence_length": LENGTH,
-            "global_batch_size": BATCH,
+            "global_batch_size": len(rows) // PERIOD_STEPS,
             "steps": steps,
+            "shuffle": False,
         }
 
     def uniorch(self, speeds: Sequence[float], on_step: Callable[[Run], None] | None = None, **job: object) -> Run:
-        """``speeds`` holds each device's throttle."""
+        """``speeds`` holds each device's throttle. No run learns from another, but the devices are measured once."""
         output, path = self._prepare(job)
         cluster = path.with_suffix(".cluster")
         devices = [{"chip": "cpu", "throttle": speed} for speed in speeds]
         cluster.write_text(json.dumps({"nodes": [{"name": "local", "devices": devices}]}))
-        subprocess.run(
-            [UNIORCH, "plan", path, "--cluster", cluster], check=True, stdout=subprocess.DEVNULL
-        )  # Profiles.
-        return _watch([UNIORCH, "train", path, "--cluster", cluster, "--output", output], {}, output, (), on_step)
+        cache = {"XDG_CACHE_HOME": str(self._folder / "cache")}
+        (self._folder / "cache/uniorch/factors.json").unlink(missing_ok=True)
+        return watch([UNIORCH, "train", path, "--cluster", cluster, "--output", output], cache, output, (), on_step)
 
-    def peer(self, speeds: Sequence[float], *options: str, **job: object) -> Run:
+    def peer(
+        self, speeds: Sequence[float], *options: str, script: str = "peer.py", threads: int = 1, **job: object
+    ) -> Run:
         """The peer gets the thread and allocator settings of UniOrch's workers, which are faster than the defaults."""
         output, path = self._prepare(job)
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        script = [f"--nproc-per-node={len(speeds)}", Path(__file__).with_name("peer.py"), path, output, *options]
-        environment = CpuBackend().worker_environment([])
-        quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        return _watch(torchrun + script, environment | quiet, output, speeds, None)
+        command = [*torchrun, f"--nproc-per-node={len(speeds)}", Path(__file__).with_name(script), path, output]
+        environment = CpuBackend().worker_environment([]) | {"OMP_NUM_THREADS": str(threads)}
+        environment |= {
+            "MKL_NUM_THREADS": str(threads),
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        return watch([*command, *options], environment, output, speeds, None)
 
     def _prepare(self, job: dict[str, object]) -> tuple[Path, Path]:
         output = Path(tempfile.mkdtemp(dir=self._folder))
-        (path := output.with_suffix(".json")).write_text(json.dumps(self._job | job))
+        (path := output.with_suffix(".json")).write_text(json.dumps(self.job | job))
         return output, path
 
 
-def balance(rows: Sequence[dict]) -> float:
-    """The typical step's speed, of the sum of the speeds that the devices had while they computed in that step.
-
-    Unlike solo runs, this does not drift with the machine. It does not show how much the devices slow each other.
-    """
-
-    def of(row: dict) -> float:
-        pairs = zip(row["samples"], row["waiting_seconds"], strict=True)
-        return BATCH / row["step_seconds"] / sum(count / (row["step_seconds"] - waiting) for count, waiting in pairs)
-
-    return statistics.median(map(of, rows))
-
-
-def median_runs(makers: dict[str, Callable[[], Run]], rounds: int) -> dict[str, Run]:
-    """Runs each in turn, so that a slow spell of the machine hits all alike, and keeps the median run of each."""
+def in_rounds(makers: dict[str, Callable[[], Run]], rounds: int) -> dict[str, list[Run]]:
+    """Runs each in turn, so that a slow spell of the machine hits all alike."""
     runs: dict[str, list[Run]] = {name: [] for name in makers}
     for _ in range(rounds):
         for name, make in makers.items():
             runs[name].append(make())
-    print("| Run | tokens/s | Range | Worker's peak, MiB | First step after, s |\n|---|---|---|---|---|")
-    kept = {}
+    return runs
+
+
+def print_runs(runs: dict[str, list[Run]]) -> None:
+    print("\n| Run | tokens/s | Range | Worker's peak, MiB | First step after, s |\n|---|---|---|---|---|")
     for name, each in runs.items():
-        each.sort(key=lambda run: run.tokens_per_second)
-        kept[name] = run = each[len(each) // 2]
-        speeds = f"{run.tokens_per_second:,.0f} | {each[0].tokens_per_second:,.0f}-{each[-1].tokens_per_second:,.0f}"
-        print(f"| {name} | {speeds} | {run.worst_peak_bytes >> 20} | {run.first_step_seconds:.1f} |", flush=True)
-    return kept
+        speeds = sorted(run.tokens_per_second for run in each)
+        peak = max(run.worst_peak_bytes for run in each) >> 20
+        first = statistics.median(run.first_step_seconds for run in each)
+        spread = f"{statistics.median(speeds):,.0f} | {speeds[0]:,.0f}-{speeds[-1]:,.0f}"
+        print(f"| {name} | {spread} | {peak} | {first:.1f} |", flush=True)
+
+
+def ratios(ours: Sequence[Run], *theirs: Sequence[Run]) -> list[float]:
+    """For each round, our speed over the sum of theirs."""
+    return [
+        run.tokens_per_second / sum(each.tokens_per_second for each in others)
+        for run, *others in zip(ours, *theirs, strict=True)
+    ]
 
 
 def peak_bytes(pid: int) -> int:
@@ -125,7 +142,7 @@ def peak_bytes(pid: int) -> int:
     return int(found[1]) << 10 if found else 0
 
 
-def _watch(
+def watch(
     command: list, environment: dict, output: Path, speeds: Sequence[float], on_step: Callable[[Run], None] | None
 ) -> Run:
     """A peer's workers get the same throttle as UniOrch's, from the same moment: when their model is loaded."""
