@@ -43,7 +43,9 @@ RARE_CONFIGS = {
 
 def make_model(folder, kind="llama", layers=4, *, weights=True, **changes):
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
-    config = AutoConfig.for_model(kind, **{**tokens, **(CONFIGS | RARE_CONFIGS)[kind], "num_hidden_layers": layers, **changes})
+    config = AutoConfig.for_model(
+        kind, **{**tokens, **(CONFIGS | RARE_CONFIGS)[kind], "num_hidden_layers": layers, **changes}
+    )
     if not weights:
         config.save_pretrained(folder)
         return folder

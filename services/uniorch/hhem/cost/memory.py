@@ -99,7 +99,9 @@ def stage_memory(job: Job, shape: ModelShape, work: StageWork) -> MemoryUse:
     trained = trained_parameters(job, shape, work.layers, first=work.first, last=work.last) / work.degree
     # Autograd makes each weight's gradient whole before adding it to the sum; the largest weight is a token table.
     tables = 0 if job.lora else work.first + work.last if shape.tied else max(work.first, work.last)
-    layer = tokens * (work.layer_activation_bytes or layer_activation_bytes(shape, length, element, work.degree) / length)
+    layer = tokens * (
+        work.layer_activation_bytes or layer_activation_bytes(shape, length, element, work.degree) / length
+    )
     chunk = min(tokens, work.loss_chunk_tokens) * shape.vocabulary / work.degree * LOGIT_BYTES
     head = tokens * work.head_activation_bytes if work.head_activation_bytes else chunk
     boundary = tokens * shape.hidden * element
