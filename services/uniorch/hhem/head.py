@@ -44,14 +44,14 @@ class Head:
 
     def __init__(self, wiring: Wiring, policy: Policy) -> None:
         self.wiring, self._jobs, self._fleet = wiring, wiring.jobs, wiring.fleet
-        self._admission = Admission(wiring.fleet, wiring.modeller, wiring.fabric.leaves)
+        self._admission = Admission(wiring.fleet, wiring.cost_models, wiring.fabric.leaves)
         self.scheduler = Scheduler(wiring, self._admission, policy)
 
     async def plan(self, caller: Caller, job: Job, described: ClusterFile | None, source: str) -> Plan:
         """On the nodes that are up, and those ``described`` in the cluster file that ``source`` names."""
         await self._check_paths(caller, job, "")
         await self._fleet.profile()
-        catalogue = self.wiring.modeller.catalogue(described.chips if described else ())
+        catalogue = self.wiring.cost_models.catalogue(described.chips if described else ())
         absent = list(catalogue.described(described.nodes, source or "cluster")) if described else []
         up = {node.name for node in self._fleet.nodes()}
         kinds = self._admission.kinds if absent else await self._admission.usable_kinds()
@@ -62,7 +62,7 @@ class Head:
             raise InputError(
                 f"{source or 'cluster'}: node '{min(twice)}' has joined already; describe it by another name"
             )
-        cost = await self.wiring.modeller.cost(job, present + absent, await self._fleet.links(present))
+        cost = await self.wiring.cost_models.cost(job, present + absent, await self._fleet.links(present))
         return await asyncio.to_thread(plan_job, cost, compare=True)
 
     async def submit(self, caller: Caller, request: pb.SubmitJobRequest) -> JobStatus:

@@ -15,7 +15,7 @@ from uniorch.core.cluster import Node
 from uniorch.core.errors import InputError, suggest
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.scheduling import DEFAULT_POLICY, policies
-from uniorch.hhem.cost.builder import Modeller
+from uniorch.hhem.cost.builder import CostModelBuilder
 from uniorch.hhem.cost.factors import FactorFile
 from uniorch.hhem.execution.supervisor import Wiring
 from uniorch.hhem.fabric.service import Fabric
@@ -146,8 +146,10 @@ async def serve_hhem(state: StateFolder, listen: str, plugins: Plugins, settings
         peers = await stack.enter_async_context(aclosing(Peers(state)))
         fleet, jobs = Fleet(peers, store), Jobs(store)
         fabric = Fabric(state.path, fleet, lambda: {team for _, _, team, _ in store.allocations()})
-        modeller = Modeller(plugins, settings.factors or FactorFile(state.path / "factors.json", lasting_nodes=True))
-        head = Head(Wiring(peers, fleet, jobs, modeller, teams, Uploads(state.path / "uploads"), fabric), policy)
+        cost_models = CostModelBuilder(
+            plugins, settings.factors or FactorFile(state.path / "factors.json", lasting_nodes=True)
+        )
+        head = Head(Wiring(peers, fleet, jobs, cost_models, teams, Uploads(state.path / "uploads"), fabric), policy)
 
         def register(server: grpc.aio.Server) -> None:
             hhem_pb2_grpc.add_HhemServiceServicer_to_server(HhemServicer(head), server)

@@ -14,8 +14,11 @@ from uniorch.core.status import State, Worker
 from uniorch.core.worker_protocol import Assignment, StepReport
 
 
-class Records:
-    """``attempt`` counts the starts in this folder that got as far as training, so a resumed run has the next."""
+class MetricsWriter:
+    """Writes metrics.jsonl, status.json and TensorBoard's events.
+
+    ``attempt`` counts the starts in this folder that got as far as training, so a resumed run has the next.
+    """
 
     def __init__(
         self, assignment: Assignment, output: OutputFolder, workers: Sequence[Worker], *, resuming: bool

@@ -27,11 +27,11 @@ def prepare_files(source: ModelSource, recipe: Recipe, output: OutputFolder, *, 
     if not (resuming and folder.exists()):
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        skeleton = source.skeleton()
-        skeleton.config.architectures = [type(skeleton).__name__]
-        skeleton.config.save_pretrained(folder)
+        meta_model = source.meta_model()
+        meta_model.config.architectures = [type(meta_model).__name__]
+        meta_model.config.save_pretrained(folder)
         if job.lora:
-            skeleton.peft_config[ADAPTER].save_pretrained(folder)
+            meta_model.peft_config[ADAPTER].save_pretrained(folder)
         if (generation := source.folder / "generation_config.json").exists():
             shutil.copyfile(generation, folder / generation.name)
         copy_tokenizer(recipe, folder)

@@ -16,11 +16,11 @@ from uniorch.core.errors import UniOrchError
 from uniorch.core.job import Job
 from uniorch.core.worker_protocol import Directive, RankTiming, StepReport
 from uniorch.train.data.order import SampleOrder
-from uniorch.train.parallel.data_parallel import SharedWeights
-from uniorch.train.parallel.rank_layout import Placement
+from uniorch.train.parallel.data_parallel import DistributedParameters
+from uniorch.train.parallel.rank_layout import RankLayout
 from uniorch.train.parallel.sample_split import split_batch
 from uniorch.train.parallel.step_totals import StepTotals, all_reduce_totals
-from uniorch.train.parallel.zero_optimizer import ShardedOptimizer, learning_rate
+from uniorch.train.parallel.zero_optimizer import ZeroOptimizer, learning_rate
 from uniorch.train.precision import LossScale
 from uniorch.train.profiling.operators import OperatorClock, is_timed
 from uniorch.train.seeds import seed_for
@@ -42,15 +42,15 @@ class Trainer:
     divided by the global batch's number of targets, is the gradient that one device would compute."""
 
     def __init__(
-        self, job: Job, placement: Placement, workload: Workload, directive: Callable[[], Directive], *, watched: bool
+        self, job: Job, layout: RankLayout, workload: Workload, directive: Callable[[], Directive], *, watched: bool
     ) -> None:
         self._job = job
-        self._placement = placement
+        self._layout = layout
         self._workload = workload
         self._newest_directive = directive
-        plan = placement.plan
-        self.weights = SharedWeights(workload.shards, placement, torch.float32 if job.factory else placement.dtype)
-        self.optimizer = ShardedOptimizer(job.optimizer, self.weights)
+        plan = layout.plan
+        self.weights = DistributedParameters(workload.shards, layout, torch.float32 if job.factory else layout.dtype)
+        self.optimizer = ZeroOptimizer(job.optimizer, self.weights)
         workload.start()
         self.loss_scale = LossScale.initial(
             dynamic=any(stage.precision == "fp16" for replica in plan.replicas for stage in replica.stages)
@@ -108,7 +108,7 @@ class Trainer:
         for start in range(0, len(dataset), size):
             split = self._split(dataset, range(start, min(len(dataset), start + size)))
             result = self._workload.run(dataset, split.indices, None)
-            if self._placement.reports_loss:
+            if self._layout.reports_loss:
                 sums += torch.tensor([result.loss_sum, result.targets], dtype=torch.float64)
         dist.all_reduce(sums)
         return float(sums[0] / sums[1]) if sums[1] else 0.0
@@ -116,22 +116,22 @@ class Trainer:
     def _split(self, dataset: Any, batch: Sequence[int]) -> _Split:
         costs = self._workload.costs(dataset, batch)
         dealt = split_batch(costs, self._directive.samples, self._directive.shares)
-        own = dealt[self._placement.replica_index]
+        own = dealt[self._layout.replica_index]
         return _Split([batch[at] for at in own], float(costs[own].sum()), tuple(map(len, dealt)), float(costs.sum()))
 
     def _predicted_seconds(self, split: _Split) -> float:
         """The head predicts a batch of typical samples. The passes take more or less, as this one's cost is."""
-        typical, breakdown = self._directive.predicted_step_seconds, self._placement.plan.breakdown
+        typical, breakdown = self._directive.predicted_step_seconds, self._layout.plan.breakdown
         passes = max(0.0, typical - breakdown.gradient_seconds - breakdown.update_seconds)
         return typical + passes * (split.total_work / self._job.global_batch_size - 1)
 
     def _forward_backward(self, step: int, split: _Split, scale: float) -> StepTotals:
-        placement, started = self._placement, time.perf_counter()
-        seed_for(self._job.seed, step, placement.replica_index, placement.position)  # A stage's devices drop alike.
-        clock = OperatorClock(placement.synchronize)
+        layout, started = self._layout, time.perf_counter()
+        seed_for(self._job.seed, step, layout.replica_index, layout.position)  # A stage's devices drop alike.
+        clock = OperatorClock(layout.synchronize)
         with clock if self._watched and is_timed(self._steps_done) else nullcontext():
             result = self._workload.run(self._workload.dataset, split.indices, Backward(scale, self.weights.begin_step))
-        placement.synchronize()
+        layout.synchronize()
         seconds = time.perf_counter() - started
         self.weights.finish_reduction()
         timing = RankTiming(
@@ -151,7 +151,7 @@ class Trainer:
             used=self.weights.used(),
             directive=self._newest_directive(),
         )
-        return all_reduce_totals(own, placement)
+        return all_reduce_totals(own, layout)
 
     def _should_commit(self, step: int, totals: StepTotals) -> bool:
         """The commit point. No weight has changed yet, and all ranks hold the same totals, so all decide alike.
@@ -172,9 +172,9 @@ class Trainer:
         started, settings = time.perf_counter(), self._job.optimizer
         clip = min(1.0, settings.max_grad_norm / (norm + 1e-6)) if settings.max_grad_norm else 1.0
         self.optimizer.step(learning_rate(settings, step, self._job.steps), unscale * clip, used)
-        self._placement.synchronize()
+        self._layout.synchronize()
         self._update_seconds = time.perf_counter() - started
-        self.weights.publish()
+        self.weights.broadcast()
         self.loss_scale.count_good_step()
 
     def _obey(self, directive: Directive) -> None:

@@ -62,11 +62,12 @@ def work(assignment: Assignment, link: AgentLink) -> None:
 
         import uniorch.tccl.torch
         from uniorch.train.checkpoint.average import average_copies
-        from uniorch.train.session import Session
+        from uniorch.train.session import run_session
 
         # The optimizer and the workload would import these later.
-        for module in ["torch._dynamo", *["transformers.modeling_utils"] * bool(assignment.job.model)]:
-            importlib.import_module(module)
+        importlib.import_module("torch._dynamo")
+        if assignment.job.model:
+            importlib.import_module("transformers.modeling_utils")
 
     signals: list[int] = []
     if not link.connected:  # torchrun passes on Ctrl-C and a batch system's warning. Both mean: save, then stop.
@@ -81,7 +82,7 @@ def work(assignment: Assignment, link: AgentLink) -> None:
     if assignment.average:
         average_copies(assignment, link)
     else:
-        Session(assignment, link, lambda: replace(link.directive, stop=True) if signals else link.directive).run()
+        run_session(assignment, link, lambda: replace(link.directive, stop=True) if signals else link.directive)
     dist.destroy_process_group()
 
 

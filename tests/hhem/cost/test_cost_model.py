@@ -62,7 +62,7 @@ def test_flops_and_saved_activations_are_those_of_the_real_model(tmp_path, kind)
     with FlopCounterMode(display=False) as counter:
         model(tokens, use_cache=False)
     counted = sum(flops for op, flops in counter.get_flop_counts()["Global"].items() if op.__name__ in ("mm", "addmm"))
-    work = operators.Workload(shape, 32, 2, 1, 4, frozen=False)
+    work = operators.MicrobatchSpec(shape, 32, 2, 1, 4, frozen=False)
     every = [*operators.layer_operators(work)] * shape.layers + [*operators.head_operators(work)]
     assert sum(each.flops for each in every if each.kind == "matmul") == counted
 

@@ -11,7 +11,7 @@ from benchmarks.fleets import cost_model, llama, node
 from uniorch.core.worker_protocol import RankTiming, StepReport
 from uniorch.hhem.planning.planner import plan_job
 from uniorch.hhem.rebalance.balancer import Balancer
-from uniorch.hhem.rebalance.median_filter import Estimate
+from uniorch.hhem.rebalance.median_filter import MedianFilter
 
 
 class Simulation:
@@ -149,7 +149,7 @@ def test_short_rows_do_not_pass_for_a_fast_chip(row_tokens, factors):
 
 
 def test_an_estimate_follows_slow_drift():
-    estimate = Estimate(1.0)
+    estimate = MedianFilter(1.0)
     for step in range(100):
         estimate.add(1.01**step)
     assert estimate.value == pytest.approx(1.01**99, rel=0.05)

@@ -10,7 +10,7 @@ from uniorch.core.cluster import ClusterFile
 from uniorch.core.errors import InputError
 from uniorch.core.job import Job
 from uniorch.core.resources import Script
-from uniorch.hhem.cost.builder import Modeller
+from uniorch.hhem.cost.builder import CostModelBuilder
 from uniorch.hhem.cost.factors import FactorFile
 from uniorch.hhem.scheduling.admission import Admission
 from uniorch.hhem.state.fleet import Fleet
@@ -22,12 +22,12 @@ from uniorch.rpc.channels import AgentAccess
 
 @pytest.fixture
 def admission(tmp_path):
-    modeller = Modeller(PLUGINS, FactorFile(tmp_path / "factors.json", lasting_nodes=True))
+    cost_models = CostModelBuilder(PLUGINS, FactorFile(tmp_path / "factors.json", lasting_nodes=True))
     fleet = Fleet(None, JobStore(tmp_path / "jobs.sqlite"))
     nodes = [node("a", "a100-80gb", 4, gbps=400), node("v", "v100-32gb", 8, gbps=400), node("c", "cpu", 2)]
-    for each in modeller.catalogue().described(ClusterFile.model_validate({"nodes": nodes}).nodes, ""):
+    for each in cost_models.catalogue().described(ClusterFile.model_validate({"nodes": nodes}).nodes, ""):
         fleet.register(each, AgentAccess("127.0.0.1:1", "token"), "127.0.0.1")
-    return Admission(fleet, modeller)
+    return Admission(fleet, cost_models)
 
 
 def job(folder, steps=1000, layers=8, **scheduling):

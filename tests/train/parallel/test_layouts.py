@@ -68,8 +68,8 @@ def keep_parts(_rank):
     """In a worker: afterwards, reports the weights that its model holds."""
     from uniorch.train.workloads import causal_lm as language_model
 
-    parts, build = [], language_model.build_parts
-    language_model.build_parts = lambda *arguments: parts.extend(build(*arguments)) or parts
+    parts, build = [], language_model.build_stages
+    language_model.build_stages = lambda *arguments: parts.extend(build(*arguments)) or parts
     return lambda: {name: each.detach().numpy() for part in parts for name, each in part.model.named_parameters()}
 
 
@@ -90,8 +90,8 @@ def test_t5_t6_ranks_hold_only_their_layers_and_tied_copies_stay_equal(tmp_path,
 def count_optimizer_state(_rank):
     from uniorch.train import trainer
 
-    made, create = [], trainer.ShardedOptimizer
-    trainer.ShardedOptimizer = lambda *arguments: made.append(create(*arguments)) or made[0]
+    made, create = [], trainer.ZeroOptimizer
+    trainer.ZeroOptimizer = lambda *arguments: made.append(create(*arguments)) or made[0]
     return lambda: sum(values.numel() for kind, _, values in made[0].tensors() if kind == "exp_avg")
 
 
@@ -106,10 +106,12 @@ def test_optimizer_state_is_held_once_and_divided_by_speed(tmp_path, plain):
 
 def log_overlap(_rank):
     """In a worker: afterwards, reports how many buckets had left when each step's backward pass ended."""
-    from uniorch.train.parallel.data_parallel import SharedWeights
+    from uniorch.train.parallel.data_parallel import DistributedParameters
 
-    seen, finish = [], SharedWeights.finish_reduction
-    SharedWeights.finish_reduction = lambda self: seen.append((self._started, len(self.buckets))) or finish(self)
+    seen, finish = [], DistributedParameters.finish_reduction
+    DistributedParameters.finish_reduction = lambda self: (
+        seen.append((self._started, len(self.buckets))) or finish(self)
+    )
     return lambda: seen
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from uniorch.train.parallel.buckets import Holding, make_buckets
+from uniorch.train.parallel.buckets import ShardSpec, make_buckets
 
 
 @st.composite
@@ -22,7 +22,7 @@ def holdings(draw):
                 shape = (width * fused, 50) if dim == 0 else (50, width * fused)
                 starts = [part * width + rank * width // degree for part in range(fused)]
                 spans = tuple((start, start + width // degree) for start in starts)
-                held.append(Holding(f"w{order}", order, shape, *((dim, spans) if degree > 1 else ())))
+                held.append(ShardSpec(f"w{order}", order, shape, *((dim, spans) if degree > 1 else ())))
             ranks.append(held)
     return ranks
 
@@ -44,7 +44,7 @@ def test_every_element_has_one_owner_and_is_summed_over_exactly_its_holders(rank
 
 @given(st.lists(st.floats(0.1, 10), min_size=2, max_size=5))
 def test_owners_get_their_shares(shares):
-    held = [Holding(f"w{order}", order, (5000 * (order + 1), 100)) for order in range(6)]
+    held = [ShardSpec(f"w{order}", order, (5000 * (order + 1), 100)) for order in range(6)]
     loads = Counter()
     for bucket in make_buckets([held] * len(shares), shares):
         loads[bucket.owner] += bucket.elements

@@ -20,7 +20,7 @@ from uniorch.hhem.cost.model_shape import shape_from_config
 from uniorch.tccl.topology import LinkSpeed
 
 
-class Modeller:
+class CostModelBuilder:
     def __init__(self, plugins: Plugins, factors: FactorFile) -> None:
         self.factors = factors
         self._families, self._chips = model_families(plugins), plugins.collect("uniorch_chip_catalogue")

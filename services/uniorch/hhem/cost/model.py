@@ -26,7 +26,7 @@ from uniorch.hhem.cost.memory import (
 )
 from uniorch.hhem.cost.model_shape import ModelShape
 from uniorch.hhem.cost.network import Network, Spread, Transfer
-from uniorch.hhem.cost.operators import ByClass, Rates, Workload
+from uniorch.hhem.cost.operators import ByClass, MicrobatchSpec, Rates
 from uniorch.hhem.cost.schedule import StageTime, pipeline_seconds
 from uniorch.tccl.topology import LinkSpeed
 
@@ -260,7 +260,7 @@ class CostModel:
         if self.shape is None:
             parts = [[], [operators.Operator("matmul", size * NOMINAL_SAMPLE_FLOPS / 3, 0)], []]
         else:
-            work = Workload(
+            work = MicrobatchSpec(
                 self.shape, lengths or self.lengths, size, degree, ELEMENT_BYTES[precision], bool(self.job.lora)
             )
             makers = operators.embedding_operators, operators.layer_operators, operators.head_operators

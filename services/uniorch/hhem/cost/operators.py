@@ -44,7 +44,7 @@ class Rates:
 
 
 @dataclass(frozen=True)
-class Workload:
+class MicrobatchSpec:
     """One micro-batch on one of the ``degree`` devices of a stage. Under LoRA the weights are ``frozen``."""
 
     shape: ModelShape
@@ -73,7 +73,7 @@ class Workload:
         return Operator(kind, 0, self.tokens * width * count * self.element_bytes, kernels, ELEMENTWISE_BACKWARD)
 
 
-def layer_operators(work: Workload) -> Iterator[Operator]:
+def layer_operators(work: MicrobatchSpec) -> Iterator[Operator]:
     shape, degree = work.shape, work.degree
     queries, keys = shape.heads * shape.head_size / degree, shape.kv_heads * shape.head_size / degree
     ffn, llama_like = shape.ffn / degree, shape.gated_mlp
@@ -96,13 +96,13 @@ def layer_operators(work: Workload) -> Iterator[Operator]:
     yield work.passes(2 * shape.hidden, RESIDUAL_PASSES, 2)
 
 
-def embedding_operators(work: Workload) -> Iterator[Operator]:
+def embedding_operators(work: MicrobatchSpec) -> Iterator[Operator]:
     table = 0 if work.frozen else work.shape.embedding_parameters / work.degree
     moved = 2 * work.tokens * work.shape.hidden * work.element_bytes
     yield Operator("elementwise", 0, moved, 20, 1, gradient_bytes=table * (2 * work.element_bytes + ACCUMULATE_BYTES))
 
 
-def head_operators(work: Workload) -> Iterator[Operator]:
+def head_operators(work: MicrobatchSpec) -> Iterator[Operator]:
     """Only the target positions have logits."""
     columns = work.shape.vocabulary / work.degree
     work = replace(work, samples=work.samples * work.lengths.mean_targets / work.lengths.mean_tokens)

@@ -79,7 +79,7 @@ class Run(ABC):
     def _nodes(self) -> list[Node]:
         devices = self.entry.status.devices
         nodes = (self._wiring.fleet.member(name).node for name in dict.fromkeys(d.split("/")[0] for d in devices))
-        return list(map(self._wiring.modeller.catalogue().completed, narrowed(nodes, devices)))
+        return list(map(self._wiring.cost_models.catalogue().completed, narrowed(nodes, devices)))
 
     def _next_attempt(self, plan: Plan | None) -> None:
         """Stored before any worker starts, so that no later head starts the same attempt again."""
@@ -121,7 +121,7 @@ class Run(ABC):
             links = await retry_while_unavailable(self.entry, lambda: self._wiring.fleet.links(nodes))
         except UniOrchError as error:
             raise UnavailableError(str(error)) from None
-        return await self._wiring.modeller.cost(job, nodes, links)
+        return await self._wiring.cost_models.cost(job, nodes, links)
 
     async def _plan(self, job: Job, nodes: Sequence[Node]) -> tuple[Plan, CostModel]:
         cost = await self._cost(job, nodes)

@@ -15,7 +15,7 @@ from uniorch.core.errors import InputError, LimitError, NotFoundError, Unavailab
 from uniorch.core.host.network import LOOPBACK
 from uniorch.core.status import Exited, LogLine, Worker
 from uniorch.core.worker_protocol import Directive, Failure, Saved, StepReport
-from uniorch.hhem.cost.builder import Modeller
+from uniorch.hhem.cost.builder import CostModelBuilder
 from uniorch.hhem.fabric.service import Fabric
 from uniorch.hhem.state.fleet import Fleet
 from uniorch.hhem.state.jobs import Entry, Jobs
@@ -47,7 +47,7 @@ class Wiring:
     peers: Peers
     fleet: Fleet
     jobs: Jobs
-    modeller: Modeller
+    cost_models: CostModelBuilder
     teams: Teams
     uploads: Uploads
     fabric: Fabric

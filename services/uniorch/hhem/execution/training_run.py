@@ -75,14 +75,14 @@ class TrainingRun(Run):
         async with in_background(self._steer(plan), self._follow_lengths(plan, self._job)):
             outcome = await self._run_workers(plan, self._note, adopt=adopt)
         if self._balancer:
-            self._wiring.modeller.factors.learn(self._balancer.learnt(time.time()))
+            self._wiring.cost_models.factors.learn(self._balancer.learnt(time.time()))
         return outcome
 
     async def _steer(self, plan: Plan) -> None:
         """Acts on the newest steps, but not more often than would keep this process busy."""
         if self._balancer is None:
             await self._wiring.fleet.wait_until_up({device.node for device in plan.devices}, ADOPT_SECONDS)
-            cost = await self._wiring.modeller.cost(self._job, self._nodes())
+            cost = await self._wiring.cost_models.cost(self._job, self._nodes())
             self._balancer = self._balancer or Balancer(plan, cost)
         learnt_at = time.monotonic()
         while self._next is None:
@@ -96,7 +96,7 @@ class TrainingRun(Run):
             if move := balancer.better_cut(self._job.steps - self.entry.status.step, self._move_seconds, time.time()):
                 self._move_to(*move)
             if time.monotonic() - learnt_at > LEARN_SECONDS:
-                self._wiring.modeller.factors.learn(balancer.learnt(time.time()))
+                self._wiring.cost_models.factors.learn(balancer.learnt(time.time()))
                 learnt_at = time.monotonic()
             await asyncio.sleep(STEER_SECONDS)
 

@@ -21,7 +21,7 @@ STARTS = 3
 MAX_PIPELINE_CLASSES = 8
 
 
-class Run(NamedTuple):
+class StageSpan(NamedTuple):
     """Consecutive stages on one class."""
 
     devices: DeviceClass
@@ -31,14 +31,14 @@ class Run(NamedTuple):
 
 class Recipe(NamedTuple):
     copies: int
-    runs: tuple[Run, ...]
+    spans: tuple[StageSpan, ...]
 
     def blocks(self) -> Blocks:
         copies = self.copies
         return [
-            run.devices.groups(run.degree)[i * copies : (i + 1) * copies]
-            for run in self.runs
-            for i in range(run.stages)
+            span.devices.groups(span.degree)[i * copies : (i + 1) * copies]
+            for span in self.spans
+            for i in range(span.stages)
         ]
 
 
@@ -68,7 +68,7 @@ class PipelineSearch:
         self._copies = sorted(count for count in possible if 0 < count <= self._cost.job.global_batch_size) or [1]
         self._scores: dict[Recipe, float] = {}
 
-    def run(self) -> None:
+    def span(self) -> None:
         """Tries the recipes that promise most, then improves the best few one change at a time."""
         limit = self._search.effort + SEED_EFFORT
         for promise, recipe in sorted(
@@ -90,7 +90,7 @@ class PipelineSearch:
 
     def _attempt(self, recipe: Recipe) -> float:
         if recipe not in self._scores:
-            self._scores[recipe] = self._search.attempt([recipe.blocks()]) if recipe.runs else math.inf
+            self._scores[recipe] = self._search.attempt([recipe.blocks()]) if recipe.spans else math.inf
         return self._scores[recipe]
 
     def _seeds(self) -> Iterator[Recipe]:
@@ -102,7 +102,7 @@ class PipelineSearch:
             head = max(chosen, key=lambda each: affinity[each.name].head / affinity[each.name].layer)
             ordered = sorted(chosen, key=lambda each: (each is head, -each.devices[0].memory_bytes / each.speed))
             recipe = self._filled(copies, [(c, max(d for d in self._degrees[c] if d <= degree)) for c in ordered])
-            if recipe.runs and recipe not in seen:
+            if recipe.spans and recipe not in seen:
                 seen.add(recipe)
                 yield recipe
 
@@ -112,34 +112,35 @@ class PipelineSearch:
         for each, degree in sorted(choices, key=lambda choice: -choice[0].speed * choice[1]):
             stages[each] = min(left, len(each.groups(degree)) // copies)
             left -= stages[each]
-        return Recipe(copies, tuple(Run(each, degree, stages[each]) for each, degree in choices if stages[each]))
+        return Recipe(copies, tuple(StageSpan(each, degree, stages[each]) for each, degree in choices if stages[each]))
 
     def _promise(self, recipe: Recipe) -> float:
         """A quick guess at the step's time, from whole layers, the bubble and the gradients' traffic."""
-        cost, shape, runs = self._cost, self._shape, recipe.runs
-        element = ELEMENT_BYTES[runs[0].devices.precision]
+        cost, shape, spans = self._cost, self._shape, recipe.spans
+        element = ELEMENT_BYTES[spans[0].devices.precision]
         state = element if cost.job.lora else element + 4 + 4 / recipe.copies
-        room = sum(run.stages * run.degree * run.devices.devices[0].memory_bytes for run in runs)
+        room = sum(span.stages * span.degree * span.devices.devices[0].memory_bytes for span in spans)
         if room < shape.parameters * state:
             return math.inf
-        times = [cost.sample_seconds(run.devices.groups(run.degree)[0], run.devices.precision, 1) for run in runs]
-        ideal = 1 / sum(run.stages / time for run, time in zip(runs, times, strict=True))
-        depth, samples = sum(run.stages for run in runs), -(-cost.job.global_batch_size // recipe.copies)
+        times = [cost.sample_seconds(span.devices.groups(span.degree)[0], span.devices.precision, 1) for span in spans]
+        ideal = 1 / sum(span.stages / time for span, time in zip(spans, times, strict=True))
+        depth, samples = sum(span.stages for span in spans), -(-cost.job.global_batch_size // recipe.copies)
         paces = (max(1, math.ceil(shape.layers * ideal / time - 0.3)) * time / shape.layers for time in times)
-        spread = cost.spread(runs[0].devices.groups(runs[0].degree)[: recipe.copies])
+        spread = cost.spread(spans[0].devices.groups(spans[0].degree)[: recipe.copies])
         traffic = cost.network.gradient_sum((spread,)).seconds((4 + element) * shape.parameters / depth)
         return max(ideal, (ideal + max(paces)) / 2) * (samples + depth - 1) + (0 if cost.job.lora else traffic)
 
     def _neighbours(self, recipe: Recipe) -> Iterator[Recipe]:
-        copies, runs = recipe
-        choices = [(run.devices, run.degree) for run in runs]
+        copies, spans = recipe
+        choices = [(span.devices, span.degree) for span in spans]
 
         def replacing(index: int, each: DeviceClass, degree: int, stages: int) -> Recipe:
-            others = sum(run.stages for at, run in enumerate(runs) if at != index)
+            others = sum(span.stages for at, span in enumerate(spans) if at != index)
             stages = min(stages, len(each.groups(degree)) // copies, self._shape.layers - others)
-            return Recipe(copies, (*runs[:index], *[Run(each, degree, stages)] * (stages > 0), *runs[index + 1 :]))
+            changed = [StageSpan(each, degree, stages)] if stages > 0 else []
+            return Recipe(copies, (*spans[:index], *changed, *spans[index + 1 :]))
 
-        for index, (each, degree, stages) in enumerate(runs):
+        for index, (each, degree, stages) in enumerate(spans):
             for other in sorted(self._degrees[each], key=lambda d: abs(math.log(d / degree)))[1:3]:
                 yield replacing(index, each, other, self._shape.layers)
             for count in (stages - 1, stages + 1, 0):
@@ -147,8 +148,8 @@ class PipelineSearch:
         nearest = sorted(self._copies, key=lambda count: abs(math.log(count / copies)))[1:5]
         for count in (*nearest, *{min(self._copies, key=lambda count: abs(count - copies * by)) for by in (0.5, 2)}):
             yield self._filled(count, choices)
-        for index in range(len(runs) - 1):
-            yield Recipe(copies, (*runs[:index], runs[index + 1], runs[index], *runs[index + 2 :]))
+        for index in range(len(spans) - 1):
+            yield Recipe(copies, (*spans[:index], spans[index + 1], spans[index], *spans[index + 2 :]))
         for each in self._classes:
             for degree in self._degrees[each] if each not in dict(choices) else ():
                 yield self._filled(copies, [*choices[:1], (each, degree), *choices[1:]])

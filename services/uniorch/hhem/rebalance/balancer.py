@@ -15,7 +15,7 @@ from uniorch.hhem.cost.factors import Factors, chip_key
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.cost.step import estimate_step, rows_of
 from uniorch.hhem.planning.planner import recut
-from uniorch.hhem.rebalance.median_filter import Estimate
+from uniorch.hhem.rebalance.median_filter import MedianFilter
 
 # Samples move only for a gain above this, and above this many standard errors of the estimates.
 MIN_GAIN, NOISE_MARGIN = 0.015, 2.5
@@ -43,12 +43,12 @@ class Balancer:
         self.plan, self._cost = plan, cost
         ranks = plan.ranks
         self._ranks = [[[ranks[d] for d in stage.devices] for stage in each.stages] for each in plan.replicas]
-        self._slowdowns = [[Estimate(1.0) for _ in replica.stages] for replica in plan.replicas]
-        self._residuals = [Estimate(1.0) for _ in plan.replicas]
-        self._overhead = Estimate(plan.breakdown.gradient_seconds + plan.breakdown.update_seconds)
-        self._traffic = Estimate(plan.breakdown.gradient_seconds)
+        self._slowdowns = [[MedianFilter(1.0) for _ in replica.stages] for replica in plan.replicas]
+        self._residuals = [MedianFilter(1.0) for _ in plan.replicas]
+        self._overhead = MedianFilter(plan.breakdown.gradient_seconds + plan.breakdown.update_seconds)
+        self._traffic = MedianFilter(plan.breakdown.gradient_seconds)
         # A sample's cost against the one that was planned for.
-        self._fill = Estimate(1.0)
+        self._fill = MedianFilter(1.0)
         self._ragged = cost.lengths.mean_tokens < 0.95 * cost.lengths.most_tokens
         self._operator_shares: dict[int, tuple[float, ...]] = {}
         self._samples, self._sent = plan.samples, Directive(plan.samples, plan.step_seconds)

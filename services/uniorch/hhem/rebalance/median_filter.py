@@ -10,8 +10,8 @@ WINDOW = 9
 SHIFT = 1.3
 
 
-class Estimate:
-    """Ignores single outliers, follows drift, and jumps to a new level within two readings."""
+class MedianFilter:
+    """A running median, which ignores single outliers, follows drift, and jumps to a new level in two readings."""
 
     def __init__(self, prior: float) -> None:
         self._readings: deque[float] = deque(maxlen=WINDOW)

@@ -15,7 +15,7 @@ from uniorch.core.formats.units import format_duration
 from uniorch.core.job import Job
 from uniorch.core.plan import Plan
 from uniorch.core.resources import Script
-from uniorch.hhem.cost.builder import Modeller, narrowed
+from uniorch.hhem.cost.builder import CostModelBuilder, narrowed
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.planning.planner import plan_job
 from uniorch.hhem.scheduling.device_kinds import DeviceKinds
@@ -43,10 +43,12 @@ class Verdict:
 class Admission:
     """The check of a job against the whole fleet. Nodes that are down or drained count: a job may wait for them."""
 
-    def __init__(self, fleet: Fleet, modeller: Modeller, leaves: Callable[[], frozenset[str]] = frozenset) -> None:
-        self._fleet, self._modeller, self._leaves = fleet, modeller, leaves
+    def __init__(
+        self, fleet: Fleet, cost_models: CostModelBuilder, leaves: Callable[[], frozenset[str]] = frozenset
+    ) -> None:
+        self._fleet, self._cost_models, self._leaves = fleet, cost_models, leaves
         self._version: object = None
-        self._kinds = DeviceKinds([], modeller.catalogue())
+        self._kinds = DeviceKinds([], cost_models.catalogue())
         self._verdicts: dict[Key, tuple[float, Verdict]] = {}
         self._needs: dict[str, Needs] = {}
         self._planning = asyncio.Lock()
@@ -55,7 +57,7 @@ class Admission:
     def kinds(self) -> DeviceKinds:
         if self._version != (version := (self._fleet.version, self._leaves())):
             nodes = [member.node for member in self._fleet.members.values() if not member.trouble]
-            self._version, self._kinds = version, DeviceKinds(nodes, self._modeller.catalogue(), version[1])
+            self._version, self._kinds = version, DeviceKinds(nodes, self._cost_models.catalogue(), version[1])
             self._verdicts, self._needs = {}, {}
         return self._kinds
 
@@ -77,7 +79,7 @@ class Admission:
             if isinstance(work, Script):
                 known[signature] = script_needs(work, kinds)
             else:
-                needs = training_needs(await self._modeller.cost(work, kinds.nodes), kinds)
+                needs = training_needs(await self._cost_models.cost(work, kinds.nodes), kinds)
                 if needs.least and not any(
                     covers(needs, kinds, each) >= 1 for each in _choices(needs, kinds, {}, kinds.devices)
                 ):
@@ -110,7 +112,7 @@ class Admission:
     async def best_plan(self, job: Job, needs: Needs, limits: Mapping[str, int], among: Collection[str]) -> Plan:
         """Raises the planner's refusal of the likeliest choice of devices if none of them does."""
         kinds, plans, refusals = self.kinds, [], []
-        whole = await self._modeller.cost(job, kinds.nodes)
+        whole = await self._cost_models.cost(job, kinds.nodes)
         for devices in dict.fromkeys(_choices(needs, kinds, limits, among)):
             cost = CostModel(job, whole.shape, narrowed(kinds.nodes, devices), (), whole.factors, whole.timings)
             try:

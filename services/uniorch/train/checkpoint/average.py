@@ -11,9 +11,9 @@ import torch
 from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.worker_protocol import Assignment, Saved
 from uniorch.train.agent_link import AgentLink
-from uniorch.train.checkpoint.dcp import Box, SavedTensors
+from uniorch.train.checkpoint.dcp import SavedPiece, SavedTensors
 from uniorch.train.checkpoint.manager import read_manifest, save_checkpoint
-from uniorch.train.metrics import Records
+from uniorch.train.metrics import MetricsWriter
 
 
 def average_copies(assignment: Assignment, link: AgentLink) -> None:
@@ -36,14 +36,14 @@ def average_copies(assignment: Assignment, link: AgentLink) -> None:
     updates = {name: max(each.updates[name] for each in manifests) for name in manifests[0].updates}
     manifest = replace(min(manifests, key=lambda each: each.loss_scale), step=last, updates=updates)
     with output.lock():
-        records = Records(assignment, output, (), resuming=True)
-        records.begin(first)
+        metrics = MetricsWriter(assignment, output, (), resuming=True)
+        metrics.begin(first)
         for index, copy in enumerate(copies):
             for line in copy.metrics.read_text().splitlines():
-                records.add_row({**json.loads(line), "copy": index})
-        boxes = [Box.whole(key, averaged(key)) for key in saved[0].entries]
-        save_checkpoint(output, assignment.job.keep_checkpoints, boxes, manifest)
+                metrics.add_row({**json.loads(line), "copy": index})
+        pieces = [SavedPiece.whole(key, averaged(key)) for key in saved[0].entries]
+        save_checkpoint(output, assignment.job.keep_checkpoints, pieces, manifest)
         link.send(Saved(last))
         if last == assignment.job.steps:
             output.drop_scratch()
-        records.set_state("succeeded" if last == assignment.job.steps else "queued")
+        metrics.set_state("succeeded" if last == assignment.job.steps else "queued")

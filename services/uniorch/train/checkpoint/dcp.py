@@ -1,4 +1,4 @@
-"""Saves and loads boxes of tensors through torch's distributed checkpoint, which matches any cut to any other."""
+"""Saves and loads pieces of tensors through torch's distributed checkpoint, which matches any cut to any other."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from uniorch.core.errors import InputError, UniOrchError
 
 
 @dataclass(frozen=True)
-class Box:
-    """``values`` lie at ``offsets`` in the tensor ``key``, whose whole shape is ``shape``."""
+class SavedPiece:
+    """A piece of the checkpoint's tensor ``key``, whose whole shape is ``shape``. ``values`` lie at ``offsets``."""
 
     key: str
     shape: tuple[int, ...]
@@ -34,7 +34,7 @@ class Box:
     values: torch.Tensor
 
     @classmethod
-    def whole(cls, key: str, values: torch.Tensor) -> Box:
+    def whole(cls, key: str, values: torch.Tensor) -> SavedPiece:
         return cls(key, tuple(values.shape), (0,) * values.dim(), values)
 
     @property
@@ -42,10 +42,10 @@ class Box:
         return ChunkStorageMetadata(torch.Size(self.offsets), self.values.size())
 
 
-def save_boxes(boxes: Iterable[Box], folder: Path) -> None:
+def save_pieces(pieces: Iterable[SavedPiece], folder: Path) -> None:
     """Collective. If any rank fails, all raise."""
     try:
-        dcp.save({}, storage_writer=_Writer(folder, per_thread_copy_ahead=0), planner=_Saver(boxes))
+        dcp.save({}, storage_writer=_Writer(folder, per_thread_copy_ahead=0), planner=_Saver(pieces))
     except CheckpointException as error:
         raise UniOrchError(
             f"{folder}: the checkpoint could not be written ({_reason(error)}); earlier ones are intact, so free "
@@ -63,26 +63,28 @@ class SavedTensors:
         entries = self._metadata.state_dict_metadata.items()
         self.entries = {key: entry for key, entry in entries if isinstance(entry, TensorStorageMetadata)}
 
-    def load(self, boxes: Iterable[Box]) -> None:
-        """Fills the boxes' values."""
-        by_key: dict[str, list[Box]] = defaultdict(list)
-        for box in boxes:
-            if box.key not in self.entries or tuple(self.entries[box.key].size) != box.shape:
-                raise InputError(f"{self._folder}: holds no {box.key} of shape {box.shape}; use the model it came from")
-            by_key[box.key].append(box)
+    def load(self, pieces: Iterable[SavedPiece]) -> None:
+        """Fills the pieces' values."""
+        by_key: dict[str, list[SavedPiece]] = defaultdict(list)
+        for piece in pieces:
+            if piece.key not in self.entries or tuple(self.entries[piece.key].size) != piece.shape:
+                raise InputError(
+                    f"{self._folder}: holds no {piece.key} of shape {piece.shape}; use the model it came from"
+                )
+            by_key[piece.key].append(piece)
         reads = [
             read
             for key, found in by_key.items()
-            for read in create_read_items_for_chunk_list(key, self.entries[key], [box.chunk for box in found])
+            for read in create_read_items_for_chunk_list(key, self.entries[key], [piece.chunk for piece in found])
         ]
         reader = dcp.FileSystemReader(self._folder)
         with self._reading(), torch.no_grad():
             reader.set_up_storage_reader(self._metadata, True)
-            reader.read_data(LoadPlan(reads), _Loader(box for found in by_key.values() for box in found)).wait()
+            reader.read_data(LoadPlan(reads), _Loader(piece for found in by_key.values() for piece in found)).wait()
 
     def tensor(self, key: str) -> torch.Tensor:
         values = torch.empty(self.entries[key].size, dtype=self.entries[key].properties.dtype)
-        self.load([Box.whole(key, values)])
+        self.load([SavedPiece.whole(key, values)])
         return values
 
     @contextmanager
@@ -104,33 +106,33 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class _Saver(dcp.DefaultSavePlanner):
-    def __init__(self, boxes: Iterable[Box]) -> None:
+    def __init__(self, pieces: Iterable[SavedPiece]) -> None:
         super().__init__()
-        self._boxes = {(box.key, box.offsets): box for box in boxes}
+        self._pieces = {(piece.key, piece.offsets): piece for piece in pieces}
 
     def create_local_plan(self) -> SavePlan:
         items = [
             WriteItem(
-                index=MetadataIndex(box.key, box.offsets),
+                index=MetadataIndex(piece.key, piece.offsets),
                 type=WriteItemType.SHARD,
-                tensor_data=TensorWriteData(box.chunk, TensorProperties(box.values.dtype), torch.Size(box.shape)),
+                tensor_data=TensorWriteData(piece.chunk, TensorProperties(piece.values.dtype), torch.Size(piece.shape)),
             )
-            for box in self._boxes.values()
+            for piece in self._pieces.values()
         ]
         self.plan = SavePlan(items, planner_data={})
         return self.plan
 
     def lookup_object(self, index: MetadataIndex) -> Any:
-        return self._boxes[index.fqn, tuple(index.offset or ())].values
+        return self._pieces[index.fqn, tuple(index.offset or ())].values
 
 
 class _Loader(dcp.DefaultLoadPlanner):
-    def __init__(self, boxes: Iterable[Box]) -> None:
+    def __init__(self, pieces: Iterable[SavedPiece]) -> None:
         super().__init__()
-        self._boxes = {(box.key, box.offsets): box for box in boxes}
+        self._pieces = {(piece.key, piece.offsets): piece for piece in pieces}
 
     def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
-        return self._boxes[index.fqn, tuple(index.offset or ())].values
+        return self._pieces[index.fqn, tuple(index.offset or ())].values
 
 
 def _reason(error: CheckpointException) -> str:

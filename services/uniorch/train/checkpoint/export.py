@@ -62,7 +62,7 @@ def _merged(job: Job, saved: SavedTensors) -> tuple[list[str], Any]:
     from uniorch.train.model.source import ModelSource
 
     source = ModelSource(job, model_families(Plugins.installed()))
-    model = source.skeleton() if source.family else source.whole()
+    model = source.meta_model() if source.family else source.whole()
     distinct = dict(model.named_parameters()).keys() | (model.state_dict().keys() & dict(model.named_buffers()).keys())
     names = [name for name in model.state_dict() if name in distinct]
 

@@ -14,10 +14,10 @@ import torch.distributed as dist
 from uniorch.core.errors import InputError, UniOrchError
 from uniorch.core.formats.files import check_format_version, read_json, sync, write_json
 from uniorch.core.formats.run_folder import MANIFEST, OutputFolder
-from uniorch.train.checkpoint.dcp import Box, SavedTensors, save_boxes
-from uniorch.train.parallel.data_parallel import SharedWeights
+from uniorch.train.checkpoint.dcp import SavedPiece, SavedTensors, save_pieces
+from uniorch.train.parallel.data_parallel import DistributedParameters
 from uniorch.train.parallel.rank_layout import on_first_rank
-from uniorch.train.parallel.zero_optimizer import ShardedOptimizer
+from uniorch.train.parallel.zero_optimizer import ZeroOptimizer
 
 FORMAT_VERSION = 2
 BUFFER = "buffer"
@@ -50,33 +50,33 @@ class Checkpoints:
         self,
         output: OutputFolder,
         keep: int,
-        weights: SharedWeights,
-        optimizer: ShardedOptimizer,
+        weights: DistributedParameters,
+        optimizer: ZeroOptimizer,
         buffers: Mapping[str, torch.Tensor],
     ) -> None:
         self._output, self._keep, self._weights, self._optimizer = output, keep, weights, optimizer
         self._buffers = buffers
 
     def save(self, manifest: Manifest) -> None:
-        save_checkpoint(self._output, self._keep, self._boxes(with_buffers=dist.get_rank() == 0), manifest)
+        save_checkpoint(self._output, self._keep, self._pieces(with_buffers=dist.get_rank() == 0), manifest)
 
     def load(self, manifest: Manifest) -> None:
         """Collective."""
         folder = self._output.checkpoint(manifest.step)
         if differing := manifest.updates.keys() ^ self._weights.shapes.keys():
             raise InputError(f"{folder}: only it or only the model has {min(differing)}; use the model it came from")
-        SavedTensors(folder).load(self._boxes(with_buffers=True))
+        SavedTensors(folder).load(self._pieces(with_buffers=True))
         self._optimizer.restore_updates(manifest.updates)
-        self._weights.publish()
+        self._weights.broadcast()
 
-    def _boxes(self, *, with_buffers: bool) -> Iterator[Box]:
+    def _pieces(self, *, with_buffers: bool) -> Iterator[SavedPiece]:
         for kind, piece, values in self._optimizer.tensors():
-            yield Box(f"{kind}/{piece.name}", self._weights.shapes[piece.name], piece.offsets, values)
+            yield SavedPiece(f"{kind}/{piece.name}", self._weights.shapes[piece.name], piece.offsets, values)
         for name, values in self._buffers.items() if with_buffers else ():
-            yield Box.whole(f"{BUFFER}/{name}", values)
+            yield SavedPiece.whole(f"{BUFFER}/{name}", values)
 
 
-def save_checkpoint(output: OutputFolder, keep: int, boxes: Iterable[Box], manifest: Manifest) -> None:
+def save_checkpoint(output: OutputFolder, keep: int, pieces: Iterable[SavedPiece], manifest: Manifest) -> None:
     """Collective. The folder gets its name only when all of it is on disk."""
     partial = output.checkpoints / ".partial"
 
@@ -93,7 +93,7 @@ def save_checkpoint(output: OutputFolder, keep: int, boxes: Iterable[Box], manif
 
     on_first_rank(lambda: shutil.rmtree(partial, ignore_errors=True))
     try:
-        save_boxes(boxes, partial)
+        save_pieces(pieces, partial)
     except UniOrchError:
         shutil.rmtree(partial, ignore_errors=True)
         raise

@@ -38,7 +38,7 @@ class ModelSource:
     def vocabulary(self) -> int:
         return self.config.get_text_config().vocab_size
 
-    def skeleton(self) -> Any:
+    def meta_model(self) -> Any:
         """The model without memory for its weights."""
         with torch.device("meta"):
             model = self._from_config()
@@ -58,7 +58,7 @@ class ModelSource:
 
     @torch.no_grad()
     def fill(self, model: Any, path: str) -> None:
-        """Gives one unit of a skeleton its values, which do not depend on which other units were filled."""
+        """Gives one unit of a meta_model its values, which do not depend on which other units were filled."""
         unit = model.get_submodule(path)
         unit.to_empty(device="cpu")
         for name, module in _children_first(unit, path):

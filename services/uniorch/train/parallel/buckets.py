@@ -1,7 +1,7 @@
 """Cuts the weights into pieces that the same ranks hold, and gives each bucket of pieces one owner.
 
 Replicas may cut the model differently, so the ranks that hold one part of a weight need not hold the next. A piece is
-a box within one weight that every holder holds whole. Its gradient is summed over its holders at its owner, which
+a block of one weight that every holder holds whole. Its gradient is summed over its holders at its owner, which
 alone keeps its optimizer state and then sends the new values back. That also covers tied weights. Pure.
 """
 
@@ -17,8 +17,8 @@ from uniorch.core.plan import bucket_elements
 
 
 @dataclass(frozen=True)
-class Holding:
-    """What a rank holds of one weight: all of it, or the ``spans`` (start, stop) of dimension ``dim``, side by side.
+class ShardSpec:
+    """A rank's shard of one weight: all of it, or the ``spans`` (start, stop) of dimension ``dim``, side by side.
 
     ``order`` is the weight's place in the whole model, and ``shape`` its whole shape.
     """
@@ -63,24 +63,24 @@ class Bucket:
         return sum(piece.elements for piece in self.pieces)
 
 
-def make_buckets(holdings: Sequence[Sequence[Holding]], shares: Sequence[float]) -> list[Bucket]:
-    """``holdings`` and ``shares`` are by rank. Buckets come in the order in which a backward pass completes them."""
-    by_weight: dict[tuple[int, str], dict[int, Holding]] = defaultdict(dict)
-    for rank, held in enumerate(holdings):
-        for holding in held:
-            by_weight[-holding.order, holding.name][rank] = holding
-    boxes = [box for _, held in sorted(by_weight.items()) for box in _boxes(held) if box[0].elements]
+def make_buckets(specs: Sequence[Sequence[ShardSpec]], shares: Sequence[float]) -> list[Bucket]:
+    """``specs`` and ``shares`` are by rank. Buckets come in the order in which a backward pass completes them."""
+    by_weight: dict[tuple[int, str], dict[int, ShardSpec]] = defaultdict(dict)
+    for rank, held in enumerate(specs):
+        for spec in held:
+            by_weight[-spec.order, spec.name][rank] = spec
+    blocks = [each for _, held in sorted(by_weight.items()) for each in _common_pieces(held) if each[0].elements]
     totals: Counter[tuple[int, ...]] = Counter()
-    for piece, holders in boxes:
+    for piece, holders in blocks:
         totals[holders] += piece.elements
 
     filled: list[tuple[int, tuple[int, ...], list[Piece]]] = []
     open_pieces: dict[tuple[int, ...], list[Piece]] = defaultdict(list)
     sizes: Counter[tuple[int, ...]] = Counter()
     last_added: dict[tuple[int, ...], int] = {}
-    for position, (box, holders) in enumerate(boxes):
+    for position, (block, holders) in enumerate(blocks):
         limit = bucket_elements(totals[holders], len(holders))
-        for piece in _rows(box, limit):
+        for piece in _rows(block, limit):
             if open_pieces[holders] and sizes[holders] + piece.elements > limit:
                 filled.append((last_added[holders], holders, open_pieces.pop(holders)))
                 sizes[holders] = 0
@@ -99,28 +99,28 @@ def make_buckets(holdings: Sequence[Sequence[Holding]], shares: Sequence[float])
     return buckets
 
 
-def _boxes(held: dict[int, Holding]) -> Iterator[tuple[Piece, tuple[int, ...]]]:
+def _common_pieces(held: dict[int, ShardSpec]) -> Iterator[tuple[Piece, tuple[int, ...]]]:
     """One weight, cut wherever any holder cuts it."""
     first = next(iter(held.values()))
     origin = (0,) * len(first.shape)
-    dim = next((holding.dim for holding in held.values() if holding.dim is not None), None)
+    dim = next((spec.dim for spec in held.values() if spec.dim is not None), None)
     if dim is None:
         yield Piece(first.name, origin, first.shape), tuple(held)
         return
-    cuts = {0, first.shape[dim], *(edge for holding in held.values() for span in holding.spans for edge in span)}
+    cuts = {0, first.shape[dim], *(edge for spec in held.values() for span in spec.spans for edge in span)}
     for start, stop in itertools.pairwise(sorted(cuts)):
-        holders = tuple(rank for rank, holding in held.items() if holding.local_start(start) is not None)
+        holders = tuple(rank for rank, spec in held.items() if spec.local_start(start) is not None)
         yield Piece(first.name, _with(origin, dim, start), _with(first.shape, dim, stop - start)), holders
 
 
-def _rows(box: Piece, limit: int) -> Iterator[Piece]:
-    if box.elements <= limit:
-        yield box
+def _rows(block: Piece, limit: int) -> Iterator[Piece]:
+    if block.elements <= limit:
+        yield block
         return
-    step = max(1, limit * box.sizes[0] // box.elements)
-    for start in range(0, box.sizes[0], step):
-        rows = min(step, box.sizes[0] - start)
-        yield Piece(box.name, _with(box.offsets, 0, box.offsets[0] + start), _with(box.sizes, 0, rows))
+    step = max(1, limit * block.sizes[0] // block.elements)
+    for start in range(0, block.sizes[0], step):
+        rows = min(step, block.sizes[0] - start)
+        yield Piece(block.name, _with(block.offsets, 0, block.offsets[0] + start), _with(block.sizes, 0, rows))
 
 
 def _with(values: tuple[int, ...], index: int, value: int) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""This rank's trained weights and their gradients, kept equal across the ranks that hold them."""
+"""Data parallelism: gradients are reduced to their owners, and the updated parameters broadcast from them."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from uniorch.train.parallel.buckets import Bucket, Holding, Piece, make_buckets
-from uniorch.train.parallel.rank_layout import Placement, from_all_ranks
+from uniorch.train.parallel.buckets import Bucket, Piece, ShardSpec, make_buckets
+from uniorch.train.parallel.rank_layout import RankLayout, from_all_ranks
 
 # Bounds the memory of the buffers that a bucket needs when it cannot travel in place.
 MAX_BROADCASTS_IN_FLIGHT = 8
@@ -21,16 +21,16 @@ MAX_BROADCASTS_IN_FLIGHT = 8
 
 @dataclass(frozen=True)
 class Shard:
-    """A trained parameter, in fp32. One that ``repeats`` gets the same gradient as on another rank, which counts."""
+    """A trained parameter, in fp32. A ``replicated`` one gets the gradient of tensor rank 0, where it counts."""
 
-    holding: Holding
+    spec: ShardSpec
     parameter: nn.Parameter
-    repeats: bool = False
+    replicated: bool = False
 
     def view(self, local: torch.Tensor, piece: Piece) -> torch.Tensor:
         """``piece`` within a tensor that is shaped like the parameter."""
         for dim, (offset, size) in enumerate(zip(piece.offsets, piece.sizes, strict=True)):
-            start = self.holding.local_start(offset) if dim == self.holding.dim else offset
+            start = self.spec.local_start(offset) if dim == self.spec.dim else offset
             assert start is not None
             local = local.narrow(dim, start, size)
         return local
@@ -38,7 +38,7 @@ class Shard:
 
 def whole_shards(model: nn.Module) -> list[Shard]:
     return [
-        Shard(Holding(name, order, tuple(parameter.shape)), parameter)
+        Shard(ShardSpec(name, order, tuple(parameter.shape)), parameter)
         for order, (name, parameter) in enumerate(model.named_parameters())
         if parameter.requires_grad
     ]
@@ -63,19 +63,20 @@ class LocalBucket:
         return [part.view(piece.sizes) for part, piece in zip(parts, self.pieces, strict=True)]
 
 
-class SharedWeights:
-    """Weights and gradients each lie in one flat buffer, in bucket order, so that most buckets travel without a copy.
+class DistributedParameters:
+    """This rank's trained parameters and their gradients, kept equal across the ranks that hold them.
 
-    Gradients are fp32 whatever the precision of the weights.
+    Each lie in one flat buffer, in bucket order, so that most buckets travel without a copy. Gradients are fp32
+    whatever the precision of the weights.
     """
 
-    def __init__(self, shards: Sequence[Shard], placement: Placement, dtype: torch.dtype) -> None:
-        self._placement, self._dtype = placement, dtype
-        self._shards = {shard.holding.name: shard for shard in sorted(shards, key=lambda each: -each.holding.order)}
-        everyone = from_all_ranks([shard.holding for shard in shards])
-        self.shapes = dict(sorted({holding.name: holding.shape for held in everyone for holding in held}.items()))
+    def __init__(self, shards: Sequence[Shard], layout: RankLayout, dtype: torch.dtype) -> None:
+        self._layout, self._dtype = layout, dtype
+        self._shards = {shard.spec.name: shard for shard in sorted(shards, key=lambda each: -each.spec.order)}
+        everyone = from_all_ranks([shard.spec for shard in shards])
+        self.shapes = dict(sorted({spec.name: spec.shape for held in everyone for spec in held}.items()))
         self.buckets = list(self._local_buckets(everyone))
-        self.owned = [bucket for bucket in self.buckets if bucket.owner == placement.rank]
+        self.owned = [bucket for bucket in self.buckets if bucket.owner == layout.rank]
         self._flatten()
         self._backward_passes = dict.fromkeys(self._shards, 0)
         self._expected_passes = 0
@@ -100,13 +101,13 @@ class SharedWeights:
         return [self._backward_passes.get(name, 0) > 0 for name in self.shapes]
 
     @torch.no_grad()
-    def publish(self) -> None:
-        """Collective. Copies the owners' master weights into every holder's model."""
+    def broadcast(self) -> None:
+        """The parameter broadcast: copies the owners' master weights into every holder's model. Collective."""
         in_flight: deque[tuple[Any, LocalBucket, torch.Tensor]] = deque()
         for bucket in self.buckets:
             wire = bucket.weights_in_place
             if wire is None or wire.dtype != bucket.wire_dtype:
-                wire = torch.empty(bucket.elements, dtype=bucket.wire_dtype, device=self._placement.device)
+                wire = torch.empty(bucket.elements, dtype=bucket.wire_dtype, device=self._layout.device)
             if bucket.master is not None and bucket.master is not wire:
                 wire.copy_(bucket.master)
             work = dist.broadcast(wire, bucket.owner, bucket.group, async_op=True) if bucket.group else None
@@ -116,20 +117,20 @@ class SharedWeights:
         while in_flight:
             _receive(*in_flight.popleft())
 
-    def _local_buckets(self, everyone: list[list[Holding]]) -> Iterator[LocalBucket]:
-        plan = self._placement.plan
+    def _local_buckets(self, everyone: list[list[ShardSpec]]) -> Iterator[LocalBucket]:
+        plan = self._layout.plan
         by_device = {device: stage for replica in plan.replicas for stage in replica.stages for device in stage.devices}
         stages = [by_device[device.id] for device in plan.devices]
         dtypes = from_all_ranks(self._dtype)
         for bucket in make_buckets(everyone, [stage.optimizer_share for stage in stages]):
-            group = self._placement.gradient_group(bucket.holders)
-            if self._placement.rank in bucket.holders:
+            group = self._layout.gradient_group(bucket.holders)
+            if self._layout.rank in bucket.holders:
                 alike = all(dtypes[rank] == self._dtype for rank in bucket.holders)
                 yield LocalBucket(bucket, group, self._dtype if alike else torch.float32)
 
     @torch.no_grad()
     def _flatten(self) -> None:
-        device, dtype = self._placement.device, self._dtype
+        device, dtype = self._layout.device, self._dtype
         if dtype != torch.float32:  # The masters are taken before the weights are rounded.
             for bucket in self.owned:
                 bucket.master = _packed(self._views(bucket, {n: self._shards[n].parameter for n in bucket.names}))
@@ -161,7 +162,7 @@ class SharedWeights:
             total.add_(parameter.grad)
             parameter.grad = None
         self._backward_passes[name] += 1
-        if self._backward_passes[name] == self._expected_passes and self._placement.overlaps_reductions:
+        if self._backward_passes[name] == self._expected_passes and self._layout.overlaps_reductions:
             self._start_reductions(only_complete=True)
         elif self._backward_passes[name] > self._expected_passes:
             raise RuntimeError(f"{name} got two gradients from one micro-batch; use checkpoint(use_reentrant=False)")
@@ -174,7 +175,7 @@ class SharedWeights:
                 return
             self._started += 1
             for piece, view in zip(bucket.pieces, bucket.gradient_views, strict=True):
-                if self._shards[piece.name].repeats:
+                if self._shards[piece.name].replicated:
                     view.zero_()
             wire = _packed(bucket.gradient_views) if bucket.gradients_in_place is None else bucket.gradients_in_place
             if bucket.master is not None:

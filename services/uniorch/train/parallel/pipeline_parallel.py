@@ -1,7 +1,7 @@
-"""Runs a replica's stages under torch's pipeline schedules.
+"""Pipeline parallelism: runs a replica's stages under torch's 1F1B, interleaved and GPipe schedules.
 
-Torch's schedules know one rank per stage, so they run among the stages' leads. A lead tells the other devices of its
-stage what it is about to do and hands them its input. That is how stages of different tensor-parallel degrees meet.
+Torch's schedules know one rank per stage, so they run on each stage's tensor rank 0. That tells the other tensor ranks
+what it is about to do and hands them its input. That is how stages of different tensor-parallel degrees meet.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from uniorch.device.dtypes import DTYPES
 from uniorch.train.data.batch import Microbatch
-from uniorch.train.parallel.rank_layout import Placement
+from uniorch.train.parallel.rank_layout import RankLayout
 from uniorch.train.parallel.stage_module import StageModule
 from uniorch.train.private_api import allow_any_shape, set_receive_buffer, skip_handshakes
 
@@ -27,9 +27,9 @@ _FORWARD, _BACKWARD = 0, 1
 
 
 class Pipeline:
-    def __init__(self, parts: Sequence[StageModule], placement: Placement, hidden_size: int) -> None:
-        self._parts, self._placement, self._hidden_size = parts, placement, hidden_size
-        precisions = {stage.precision for stage in placement.replica.stages}
+    def __init__(self, stages: Sequence[StageModule], layout: RankLayout, hidden_size: int) -> None:
+        self._stages, self._layout, self._hidden_size = stages, layout, hidden_size
+        precisions = {stage.precision for stage in layout.replica.stages}
         self._wire_dtype = DTYPES[precisions.pop() if len(precisions) == 1 else "fp32"]
         self._schedules: dict[bool, tuple[int, Any]] = {}
         self._batches: list[Microbatch] = []
@@ -40,94 +40,99 @@ class Pipeline:
 
     def run(self, batches: list[Microbatch], scale: float | None) -> tuple[float, float]:
         """Returns the summed loss and the time spent computing. Without a ``scale`` there is no backward pass."""
-        self._batches, self._forwards = batches, [0] * len(self._parts)
+        self._batches, self._forwards = batches, [0] * len(self._stages)
         self._losses, self._scale, self._busy_seconds = [], scale or 1.0, 0.0
-        if batches:
-            (self._lead if self._placement.is_lead else self._follow)(len(batches), scale is not None)
+        training = scale is not None
+        if batches and self._layout.tensor_rank == 0:
+            self._run_schedule(len(batches), training)
+        elif batches:
+            self._follow(len(batches), training)
         return sum(map(float, self._losses)), self._busy_seconds
 
     def empty_hidden(self, microbatch: int) -> torch.Tensor:
         shape = (*self._batches[microbatch].input_ids.shape, self._hidden_size)
-        return torch.empty(shape, dtype=self._wire_dtype, device=self._placement.device)
+        return torch.empty(shape, dtype=self._wire_dtype, device=self._layout.device)
 
-    def _lead(self, count: int, training: bool) -> None:
+    def _run_schedule(self, count: int, training: bool) -> None:
         if self._schedules.get(training, (0,))[0] != count:
             self._schedules[training] = count, self._new_schedule(count, training)
-        # Each part reads its own tokens and targets, so the schedule gets only placeholders for them.
-        placeholder = torch.zeros(count, device=self._placement.device)
-        inputs = (placeholder,) if self._parts[0].first else ()
-        self._schedules[training][1].step(*inputs, target=placeholder if self._parts[-1].last and training else None)
+        # Each stage reads its own tokens and targets, so the schedule gets only placeholders for them.
+        placeholder = torch.zeros(count, device=self._layout.device)
+        inputs = (placeholder,) if self._stages[0].first else ()
+        self._schedules[training][1].step(*inputs, target=placeholder if self._stages[-1].last and training else None)
 
     def _new_schedule(self, count: int, training: bool) -> Any:
-        placement = self._placement
-        depth = len(placement.replica.stages)
+        layout = self._layout
+        depth = len(layout.replica.stages)
         nominal = (torch.empty(1, device="meta", requires_grad=training),)
-        stages: list[Any] = [
+        scheduled: list[Any] = [
             _Stage(
                 self,
                 _Chunk(self, chunk),
-                chunk * depth + placement.position,
-                depth * len(self._parts),
-                placement.device,
+                chunk * depth + layout.position,
+                depth * len(self._stages),
+                layout.device,
                 input_args=nominal,
                 output_args=nominal,
-                group=placement.pipeline_group,
+                group=layout.pipeline_group,
             )
-            for chunk in range(len(self._parts))
+            for chunk in range(len(self._stages))
         ]
         options: dict[str, Any] = {"loss_fn": (lambda loss, _: loss.sum()) if training else None, "scale_grads": False}
-        if len(stages) > 1:
-            return ScheduleInterleaved1F1B(stages, count, **options)
-        return (Schedule1F1B if count >= depth else ScheduleGPipe)(stages[0], count, **options)
+        if len(scheduled) > 1:
+            return ScheduleInterleaved1F1B(scheduled, count, **options)
+        return (Schedule1F1B if count >= depth else ScheduleGPipe)(scheduled[0], count, **options)
 
-    def lead_forward(self, chunk: int, hidden: torch.Tensor) -> torch.Tensor:
-        self._tell(_FORWARD, chunk, None if self._parts[chunk].first else hidden.detach())
+    def scheduled_forward(self, chunk: int, hidden: torch.Tensor) -> torch.Tensor:
+        self._tell(_FORWARD, chunk, None if self._stages[chunk].first else hidden.detach())
         output = self._forward(chunk, hidden)
-        if output.requires_grad and self._placement.tensor_group:
+        if output.requires_grad and self._layout.tensor_group:
             output.register_hook(lambda gradient: self._tell(_BACKWARD, chunk, gradient.contiguous()))
         return output
 
     def _tell(self, action: int, chunk: int, values: torch.Tensor | None) -> None:
-        if self._placement.tensor_group:
-            self._from_lead(torch.tensor([action, chunk], device=self._placement.device))
+        if self._layout.tensor_group:
+            self._broadcast_in_stage(torch.tensor([action, chunk], device=self._layout.device))
             if values is not None:
-                self._from_lead(values)
+                self._broadcast_in_stage(values)
 
     def _follow(self, count: int, training: bool) -> None:
-        device = self._placement.device
-        outputs: list[deque[torch.Tensor]] = [deque() for _ in self._parts]
-        for _ in range(count * len(self._parts) * (2 if training else 1)):
-            action, chunk = self._from_lead(torch.empty(2, dtype=torch.int64, device=device)).tolist()
+        device = self._layout.device
+        outputs: list[deque[torch.Tensor]] = [deque() for _ in self._stages]
+        for _ in range(count * len(self._stages) * (2 if training else 1)):
+            action, chunk = self._broadcast_in_stage(torch.empty(2, dtype=torch.int64, device=device)).tolist()
             with self.timed():
                 if action == _BACKWARD:
                     output = outputs[chunk].popleft()
-                    output.backward(self._from_lead(torch.empty(output.shape, dtype=output.dtype, device=device)))
+                    output.backward(
+                        self._broadcast_in_stage(torch.empty(output.shape, dtype=output.dtype, device=device))
+                    )
                     continue
                 hidden = self.empty_hidden(self._forwards[chunk])
-                if not self._parts[chunk].first:
-                    self._from_lead(hidden).requires_grad_(training)
+                if not self._stages[chunk].first:
+                    self._broadcast_in_stage(hidden).requires_grad_(training)
                 output = self._forward(chunk, hidden)
                 if training:
                     outputs[chunk].append(output)
 
     def _forward(self, chunk: int, hidden: torch.Tensor) -> torch.Tensor:
-        part, batch = self._parts[chunk], self._batches[self._forwards[chunk]]
+        stage, batch = self._stages[chunk], self._batches[self._forwards[chunk]]
         self._forwards[chunk] += 1
-        output = part(batch, None if part.first else hidden.to(self._placement.dtype), self._scale)
-        if not part.last:
+        output = stage(batch, None if stage.first else hidden.to(self._layout.dtype), self._scale)
+        if not stage.last:
             return output.to(self._wire_dtype).contiguous()
         self._losses.append(output.detach())
         return output.reshape(1) * self._scale
 
-    def _from_lead(self, values: torch.Tensor) -> torch.Tensor:
-        dist.broadcast(values, self._placement.lead_rank, self._placement.tensor_group)
+    def _broadcast_in_stage(self, values: torch.Tensor) -> torch.Tensor:
+        dist.broadcast(values, self._layout.tensor_source_rank, self._layout.tensor_group)
         return values
 
     @contextmanager
     def timed(self) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self._placement.synchronize()
+        self._layout.synchronize()
         self._busy_seconds += time.perf_counter() - start
 
 
@@ -137,7 +142,7 @@ class _Chunk(nn.Module):
         self._pipeline, self._chunk = pipeline, chunk
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self._pipeline.lead_forward(self._chunk, hidden)
+        return self._pipeline.scheduled_forward(self._chunk, hidden)
 
 
 class _Stage(PipelineStage):

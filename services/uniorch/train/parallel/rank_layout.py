@@ -16,8 +16,8 @@ from uniorch.device.dtypes import DTYPES
 T = TypeVar("T")
 
 
-class Placement:
-    """A stage's first device is its lead: it alone talks to the stages before and after."""
+class RankLayout:
+    """A rank's replica, stage and tensor rank. Only a stage's tensor rank 0 talks to the stages before and after."""
 
     def __init__(self, plan: Plan, rank: int, plugins: Plugins) -> None:
         self.plan, self.rank = plan, rank
@@ -36,15 +36,12 @@ class Placement:
         self.overlaps_reductions = len(self.stage.devices) == 1 or not own.library
 
     @property
-    def is_lead(self) -> bool:
-        return self.tensor_rank == 0
-
-    @property
     def reports_loss(self) -> bool:
-        return self.is_lead and self.position == len(self.replica.stages) - 1
+        return self.tensor_rank == 0 and self.position == len(self.replica.stages) - 1
 
     @property
-    def lead_rank(self) -> int:
+    def tensor_source_rank(self) -> int:
+        """The global rank of this stage's tensor rank 0."""
         return self.plan.ranks[self.stage.devices[0]]
 
     def synchronize(self) -> None:
@@ -54,8 +51,8 @@ class Placement:
         """Collective. Groups of different purposes are kept apart, since their calls interleave in no fixed order."""
         ranks = self.plan.ranks
         for replica in self.plan.replicas:
-            leads = [ranks[stage.devices[0]] for stage in replica.stages]
-            self.pipeline_group = self._group_if_member(leads) or self.pipeline_group
+            sources = [ranks[stage.devices[0]] for stage in replica.stages]
+            self.pipeline_group = self._group_if_member(sources) or self.pipeline_group
             for stage in replica.stages:
                 members = [ranks[device] for device in stage.devices]
                 self.tensor_group = self._group_if_member(members) or self.tensor_group
@@ -79,12 +76,12 @@ def on_first_rank(work: Callable[[], T]) -> T:
     """Collective. Rank 0 does ``work`` and all get its result, however long it takes."""
     with futures.ThreadPoolExecutor(1) as pool:
         pending = pool.submit(work) if dist.get_rank() == 0 else None
-        box: list[Any] = [None]
-        while box[0] is None:
+        slot: list[Any] = [None]
+        while slot[0] is None:
             if pending and futures.wait([pending], timeout=5).done:
-                box[0] = (pending.result(),)
-            dist.broadcast_object_list(box, src=0)
-    return box[0][0]
+                slot[0] = (pending.result(),)
+            dist.broadcast_object_list(slot, src=0)
+    return slot[0][0]
 
 
 def from_all_ranks(value: T) -> list[T]:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from uniorch.core.worker_protocol import OPERATOR_CLASSES, Directive, RankTiming
-from uniorch.train.parallel.rank_layout import Placement
+from uniorch.train.parallel.rank_layout import RankLayout
 
 _TIMING = np.dtype(
     [
@@ -32,9 +32,9 @@ class StepTotals:
     directive: Directive
 
 
-def all_reduce_totals(own: StepTotals, placement: Placement) -> StepTotals:
+def all_reduce_totals(own: StepTotals, layout: RankLayout) -> StepTotals:
     """Collective. ``own`` is this rank's part, with its timing alone. Rank 0's split counts, and any rank's stop."""
-    replicas, directive = len(placement.plan.replicas), own.directive
+    replicas, directive = len(layout.plan.replicas), own.directive
     scalars = ("loss_sum", "targets", "input_tokens", "squared_norm", "stop", "restart", "predicted_step_seconds")
     record = np.zeros(
         1,
@@ -42,23 +42,23 @@ def all_reduce_totals(own: StepTotals, placement: Placement) -> StepTotals:
             *((name, "f8") for name in scalars),
             ("samples", "f8", (replicas,)),
             ("shares", "f8", (replicas,)),
-            ("ranks", _TIMING, (len(placement.plan.devices),)),
+            ("ranks", _TIMING, (len(layout.plan.devices),)),
             ("used", "f8", (len(own.used),)),
         ],
     )
     shared = record[0]
-    if placement.reports_loss:
+    if layout.reports_loss:
         for name in ("loss_sum", "targets", "input_tokens"):
             shared[name] = getattr(own, name)
     shared["squared_norm"] = own.squared_norm
     shared["used"] = own.used
     shared["stop"] = directive.stop
     shared["restart"] = directive.restart
-    if placement.rank == 0 and len(directive.samples) == replicas:
+    if layout.rank == 0 and len(directive.samples) == replicas:
         shared["predicted_step_seconds"] = directive.predicted_step_seconds
         shared["samples"] = directive.samples
         shared["shares"] = directive.shares or 0
-    shared["ranks"][placement.rank] = tuple(getattr(own.ranks[0], name) or 0 for name in _TIMING.names or ())
+    shared["ranks"][layout.rank] = tuple(getattr(own.ranks[0], name) or 0 for name in _TIMING.names or ())
     dist.all_reduce(torch.from_numpy(record.view(np.float64)))
     return StepTotals(
         loss_sum=float(shared["loss_sum"]),

@@ -1,4 +1,4 @@
-"""Tensor parallelism: cuts a model's projections and token tables among the devices of a stage.
+"""Tensor parallelism: shards a model's projections and vocabulary among the devices of a stage, as Megatron-LM does.
 
 The shards are plain tensors, and each block talks twice: its output is summed going forward, and its input's gradient
 going backward. Unlike a DTensor's, a shard may be several spans of a fused projection, and replicas may differ in
@@ -32,7 +32,9 @@ _HUGGING_FACE_STYLES: dict[str, TensorStyle] = {
 }
 
 
-class _SumForward(torch.autograd.Function):
+class _ReduceFromTensorParallel(torch.autograd.Function):
+    """The operator g of the Megatron-LM paper, after a row-parallel layer: all-reduce forward, identity backward."""
+
     @staticmethod
     def forward(context: Any, values: torch.Tensor, group: Any) -> torch.Tensor:
         return _summed(values, group)
@@ -42,7 +44,9 @@ class _SumForward(torch.autograd.Function):
         return gradient, None
 
 
-class _SumBackward(torch.autograd.Function):
+class _CopyToTensorParallel(torch.autograd.Function):
+    """The operator f of the same paper, before a column-parallel layer: identity forward, all-reduce backward."""
+
     @staticmethod
     def forward(context: Any, values: torch.Tensor, group: Any) -> torch.Tensor:
         context.group = group
@@ -59,7 +63,9 @@ def _summed(values: torch.Tensor, group: Any) -> torch.Tensor:
     return total
 
 
-class _ShardedEmbedding(nn.Module):
+class _VocabularyParallelEmbedding(nn.Module):
+    """An embedding of which each rank has some tokens' rows, and gives zeros for the others."""
+
     def __init__(self, weight: torch.Tensor, start: int, padding: int | None, group: Any) -> None:
         super().__init__()
         self.weight, self._start, self._group = weight, start, group
@@ -68,29 +74,34 @@ class _ShardedEmbedding(nn.Module):
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
         rows = (input_ids - self._start).clamp(0, len(self.weight) - 1)
         own = (rows + self._start == input_ids).unsqueeze(-1)
-        return _SumForward.apply(nn.functional.embedding(rows, self.weight, self._padding) * own, self._group)
+        return _ReduceFromTensorParallel.apply(
+            nn.functional.embedding(rows, self.weight, self._padding) * own, self._group
+        )
 
 
 @dataclass
 class TensorParallel:
-    """``cuts`` gives the dimension and spans of each cut parameter. ``partial`` holds the whole ones whose gradients
-    add up over the ranks. Every other parameter gets the same gradient on all of them."""
+    """Shards modules for one tensor rank, and remembers how.
+
+    ``sharded`` gives the dimension and spans of each sharded parameter. ``partial`` holds the whole ones whose
+    gradients add up over the ranks. Every other parameter is replicated: it gets the same gradient on all of them.
+    """
 
     group: Any
     rank: int
     degree: int
-    cuts: dict[nn.Parameter, tuple[int, Spans]] = field(default_factory=dict)
+    sharded: dict[nn.Parameter, tuple[int, Spans]] = field(default_factory=dict)
     partial: set[nn.Parameter] = field(default_factory=set)
     _first_token: int = 0
 
-    def cut_layer(self, layer: nn.Module, family: ModelFamily, config: Any) -> None:
+    def shard_layer(self, layer: nn.Module, family: ModelFamily, config: Any) -> None:
         rules = family.tensor_rules or _rules_from_config(family, config)
         for path, style in rules.items():
             module = layer.get_submodule(path)
             if style == "column":
-                self._cut_columns(module, family.fused.get(path, 1))
+                self._shard_columns(module, family.fused.get(path, 1))
             elif style == "row":
-                self._cut_rows(module)
+                self._shard_rows(module)
             else:
                 self.partial.update(module.parameters())
         for block in {path.rpartition(".")[0] for path, style in rules.items() if style == "column"}:
@@ -98,58 +109,60 @@ class TensorParallel:
         if family.adapt_layer:
             family.adapt_layer(layer, self.rank, self.degree)
 
-    def cut_embedding(self, embedding: nn.Embedding) -> nn.Module:
-        self._cut_table(embedding)
-        return _ShardedEmbedding(embedding.weight, self._first_token, embedding.padding_idx, self.group)
+    def shard_embedding(self, embedding: nn.Embedding) -> nn.Module:
+        self._shard_vocabulary(embedding)
+        return _VocabularyParallelEmbedding(embedding.weight, self._first_token, embedding.padding_idx, self.group)
 
-    def cut_head(self, head: nn.Linear) -> None:
-        if head.weight not in self.cuts:
-            self._cut_table(head)
+    def shard_head(self, head: nn.Linear) -> None:
+        if head.weight not in self.sharded:
+            self._shard_vocabulary(head)
         head.register_forward_pre_hook(self._enter_block, with_kwargs=True)
 
     @property
     def vocabulary(self) -> VocabularyShard:
         return VocabularyShard(self._first_token, self.group)
 
-    def _cut_table(self, module: nn.Module) -> None:
+    def _shard_vocabulary(self, module: nn.Module) -> None:
         for name, _ in list(module.named_parameters(recurse=False)):
-            self._first_token = self._cut(module, name, 0)[0][0]
+            self._first_token = self._shard(module, name, 0)[0][0]
 
-    def _cut_columns(self, module: Any, fused: int) -> None:
+    def _shard_columns(self, module: Any, fused: int) -> None:
         base = getattr(module, "base_layer", module)
-        self._cut(base, "weight", _output_dim(base), fused)
+        self._shard(base, "weight", _output_dim(base), fused)
         if base.bias is not None:
-            self._cut(base, "bias", 0, fused)
+            self._shard(base, "bias", 0, fused)
         if base is not module:
-            self._cut(module.lora_B[ADAPTER], "weight", 0, fused)
+            self._shard(module.lora_B[ADAPTER], "weight", 0, fused)
             self.partial.add(module.lora_A[ADAPTER].weight)
 
-    def _cut_rows(self, module: Any) -> None:
+    def _shard_rows(self, module: Any) -> None:
         base = getattr(module, "base_layer", module)
-        self._cut(base, "weight", 1 - _output_dim(base))
+        self._shard(base, "weight", 1 - _output_dim(base))
         if base.bias is not None and self.rank:  # The bias must enter the sum once, so only the first rank has it.
             base.bias = nn.Parameter(torch.zeros_like(base.bias), requires_grad=False)
         if base is not module:
-            self._cut(module.lora_A[ADAPTER], "weight", 1)
+            self._shard(module.lora_A[ADAPTER], "weight", 1)
             self.partial.add(module.lora_B[ADAPTER].weight)
-        module.register_forward_hook(lambda _module, _inputs, output: _SumForward.apply(output, self.group))
+        module.register_forward_hook(
+            lambda _module, _inputs, output: _ReduceFromTensorParallel.apply(output, self.group)
+        )
 
-    def _cut(self, module: Any, name: str, dim: int, fused: int = 1) -> Spans:
+    def _shard(self, module: Any, name: str, dim: int, fused: int = 1) -> Spans:
         whole = getattr(module, name)
         width = whole.shape[dim] // fused
         low, high = width * self.rank // self.degree, width * (self.rank + 1) // self.degree
         spans = tuple((part * width + low, part * width + high) for part in range(fused))
         values = torch.cat([whole.detach().narrow(dim, start, stop - start) for start, stop in spans], dim)
         setattr(module, name, shard := nn.Parameter(values, whole.requires_grad))
-        self.cuts[shard] = dim, spans
+        self.sharded[shard] = dim, spans
         if type(module).__name__ == "Conv1D":
             module.nf = module.weight.shape[1]
         return spans
 
     def _enter_block(self, _module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args:
-            return (_SumBackward.apply(args[0], self.group), *args[1:]), kwargs
-        return args, {**kwargs, "hidden_states": _SumBackward.apply(kwargs["hidden_states"], self.group)}
+            return (_CopyToTensorParallel.apply(args[0], self.group), *args[1:]), kwargs
+        return args, {**kwargs, "hidden_states": _CopyToTensorParallel.apply(kwargs["hidden_states"], self.group)}
 
 
 def _output_dim(projection: nn.Module) -> int:

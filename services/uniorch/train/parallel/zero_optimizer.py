@@ -1,4 +1,4 @@
-"""The optimizer of the pieces that this rank owns."""
+"""ZeRO-1, or Megatron's distributed optimizer, with uneven shares; and the learning-rate schedule."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 from uniorch.core.job import Optimizer as OptimizerSettings
 from uniorch.train.parallel.buckets import Piece
-from uniorch.train.parallel.data_parallel import SharedWeights
+from uniorch.train.parallel.data_parallel import DistributedParameters
 
 WEIGHT = "weight"
 
@@ -24,10 +24,13 @@ def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
     return settings.min_lr + (settings.lr - settings.min_lr) * left[settings.schedule]
 
 
-class ShardedOptimizer:
-    """``updates`` counts the steps that each weight has taken. It is the same on every rank."""
+class ZeroOptimizer:
+    """ZeRO-1: the optimizer of the pieces that this rank owns, whose state no other rank has.
 
-    def __init__(self, settings: OptimizerSettings, weights: SharedWeights) -> None:
+    ``updates`` counts the steps that each weight has taken. It is the same on every rank.
+    """
+
+    def __init__(self, settings: OptimizerSettings, weights: DistributedParameters) -> None:
         self._weights = weights
         self.updates = dict.fromkeys(weights.shapes, 0)
         self._pieces = [piece for bucket in weights.owned for piece in bucket.pieces]

@@ -14,44 +14,44 @@ from uniorch.train.data.batch import Batching, Microbatch, collate, group_sample
 from uniorch.train.data.store import SampleStore
 from uniorch.train.model.packing import set_packing
 from uniorch.train.model.source import ModelSource
-from uniorch.train.parallel.model_parts import build_parts
-from uniorch.train.parallel.rank_layout import Placement, from_all_ranks
+from uniorch.train.parallel.rank_layout import RankLayout, from_all_ranks
+from uniorch.train.parallel.stage_builder import build_stages
 from uniorch.train.workloads.base import Backward, PassResult, persistent_buffers
 
 log = logging.getLogger(__name__)
 
 
 class LanguageModelWorkload:
-    def __init__(self, source: ModelSource, output: OutputFolder, placement: Placement) -> None:
+    def __init__(self, source: ModelSource, output: OutputFolder, layout: RankLayout) -> None:
         job = source.job
-        self._placement = placement
+        self._layout = layout
         self.dataset = SampleStore(output.tokens / "data")
         self.eval_dataset = SampleStore(output.tokens / "eval_data") if job.eval_data or job.eval_fraction else None
         self.nominal_targets = job.sequence_length
-        self._sample_cost = placement.plan.sample_cost or SampleCost(per_token=1 / job.sequence_length)
+        self._sample_cost = layout.plan.sample_cost or SampleCost(per_token=1 / job.sequence_length)
         self._batching: Batching = "single"
-        self._stages = build_parts(source, placement)
+        self._stages = build_stages(source, layout)
         self.shards = [shard for stage in self._stages for shard in stage.shards]
         self.buffers = {} if source.family else persistent_buffers(self._stages[0].model)
         self._pipeline = None
-        if len(placement.replica.stages) > 1:
+        if len(layout.replica.stages) > 1:
             from uniorch.train.parallel.pipeline_parallel import Pipeline  # Slow to import.
 
-            self._pipeline = Pipeline(self._stages, placement, source.config.hidden_size)
+            self._pipeline = Pipeline(self._stages, layout, source.config.hidden_size)
 
     def start(self) -> None:
         """All ranks take the best way to batch that every stage allows."""
-        placement = self._placement
-        own = [stage.inspect(placement.device, placement.dtype) for stage in self._stages]
+        layout = self._layout
+        own = [stage.inspect(layout.device, layout.dtype) for stage in self._stages]
         allowed = [ways for stages in from_all_ranks(own) for ways in stages]
         self._batching = next(way for way in allowed[0] if all(way in ways for ways in allowed))
         for stage in self._stages:
             set_packing(stage.model, enabled=self._batching == "packed")
         name, lengths = type(self._stages[0].model).__name__, self.dataset.lengths
-        if placement.rank == 0 and self._batching != "packed" and lengths.mean_tokens < 0.95 * lengths.most_tokens:
+        if layout.rank == 0 and self._batching != "packed" and lengths.mean_tokens < 0.95 * lengths.most_tokens:
             how = "are padded" if self._batching == "padded" else "run one at a time"
             log.warning("packed rows would affect each other in %s, so they %s", name, how)
-        if placement.reports_loss and not placement.replica_index and not self._stages[-1].chunks_logits:
+        if layout.reports_loss and not layout.replica_index and not self._stages[-1].chunks_logits:
             log.warning("%s has an unusual head, so all logits are computed; lower microbatch_size if need be", name)
 
     def costs(self, dataset: SampleStore, indices: Sequence[int]) -> np.ndarray:
@@ -63,10 +63,10 @@ class LanguageModelWorkload:
         tokens, targets = dataset.sizes(indices).T
         useful = np.asarray(indices, dtype=np.int64)[targets > 0].tolist()
         groups = group_samples(
-            tokens[targets > 0].tolist(), self.costs(dataset, useful).tolist(), self._placement.replica, self._batching
+            tokens[targets > 0].tolist(), self.costs(dataset, useful).tolist(), self._layout.replica, self._batching
         )
         batches = [
-            collate([dataset[useful[at]] for at in group], self._placement.device, packed=self._batching == "packed")
+            collate([dataset[useful[at]] for at in group], self._layout.device, packed=self._batching == "packed")
             for group in groups
         ]
         for stage in self._stages:

@@ -18,7 +18,7 @@ import torch
 from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.job import Job
 from uniorch.train.parallel.data_parallel import whole_shards
-from uniorch.train.parallel.rank_layout import Placement
+from uniorch.train.parallel.rank_layout import RankLayout
 from uniorch.train.task import Task
 from uniorch.train.workloads.base import Backward, PassResult, persistent_buffers
 
@@ -28,17 +28,17 @@ class FactoryWorkload:
 
     nominal_targets = 1
 
-    def __init__(self, job: Job, output: OutputFolder, placement: Placement) -> None:
-        self._job, self._placement = job, placement
+    def __init__(self, job: Job, output: OutputFolder, layout: RankLayout) -> None:
+        self._job, self._layout = job, layout
         self._task = _build(job)
-        model = self._task.model.to(placement.device, torch.float32)
+        model = self._task.model.to(layout.device, torch.float32)
         self.dataset, self.eval_dataset = self._task.dataset, self._task.eval_dataset
         self.shards, self.buffers = whole_shards(model), persistent_buffers(model)
         if not self.shards or not len(self.dataset):
             raise job.error("factory", "the task needs a model with weights to train, and a data set with samples")
         # Nobody else knows where frozen weights came from, so checkpoints hold them too.
         self.buffers |= {name: each.data for name, each in model.named_parameters() if not each.requires_grad}
-        if placement.rank == 0 and hasattr(getattr(model, "config", None), "save_pretrained"):
+        if layout.rank == 0 and hasattr(getattr(model, "config", None), "save_pretrained"):
             model.config.save_pretrained(output.model_files)  # type: ignore[union-attr,operator]
 
     def start(self) -> None:
@@ -48,15 +48,15 @@ class FactoryWorkload:
         return np.ones(len(indices))
 
     def run(self, dataset: Any, indices: Sequence[int], backward: Backward | None) -> PassResult:
-        placement, task = self._placement, self._task
-        groups = _in_groups(indices, placement.replica.microbatch_count(len(indices)))
+        layout, task = self._layout, self._task
+        groups = _in_groups(indices, layout.replica.microbatch_count(len(indices)))
         task.model.train(bool(backward))
         if backward:
             backward.begin(len(groups))
         loss_sum = count_sum = 0.0
         for group in groups:
-            batch = _on_device(task.collate([dataset[index] for index in group]), placement.device)
-            lower = torch.autocast(placement.device.type, placement.dtype, enabled=placement.dtype != torch.float32)
+            batch = _on_device(task.collate([dataset[index] for index in group]), layout.device)
+            lower = torch.autocast(layout.device.type, layout.dtype, enabled=layout.dtype != torch.float32)
             with torch.set_grad_enabled(bool(backward)), lower:
                 result = task.loss(task.model, batch)
             if not (isinstance(result, tuple) and len(result) == 2 and torch.is_tensor(result[0])):

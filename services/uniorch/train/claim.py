@@ -1,0 +1,112 @@
+"""Claims a run's output folder, and finds the checkpoint that the run goes on from."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from uniorch.core.data.recipe import Recipe, check_identity
+from uniorch.core.errors import InputError, UnavailableError
+from uniorch.core.formats.run_folder import FolderBusyError, OutputFolder
+from uniorch.core.job import Job
+from uniorch.core.status import Worker
+from uniorch.core.worker_protocol import Assignment
+from uniorch.train.checkpoint.manager import Manifest, read_manifest
+from uniorch.train.parallel.rank_layout import from_all_ranks, on_first_rank
+
+
+@dataclass
+class Claim:
+    """The folders of a run, and what they held when it began. Only rank 0 has a ``recipe``.
+
+    ``origin`` is the job's folder. It is also the ``output``, except that a copy of a forked job writes to its own.
+    """
+
+    origin: OutputFolder
+    output: OutputFolder
+    workers: Sequence[Worker]
+    resuming: bool = False
+    identity: dict[str, Any] = field(default_factory=dict)
+    manifest: Manifest | None = None
+    recipe: Recipe | None = None
+
+
+@contextmanager
+def claim_output(assignment: Assignment) -> Iterator[Claim]:
+    """Collective. Rank 0 holds the folder's lock throughout."""
+    rank = dist.get_rank()
+    device = assignment.plan.devices[rank]
+    origin = OutputFolder(Path(assignment.output))
+    output = OutputFolder(Path(assignment.fork.folder)) if assignment.fork else origin
+    claim = Claim(origin, output, from_all_ranks(Worker(rank, device.id, device.node, os.getpid())))
+    with ExitStack() as held:
+
+        def take() -> tuple[dict[str, Any], Manifest | None]:
+            claim.resuming = _lock(assignment, output, held)
+            claim.recipe = Recipe.of(assignment.job, origin) if assignment.job.model else None
+            identity = _identity(assignment.job, claim.recipe)
+            return identity, _newest_manifest(assignment.job, origin, identity, claim.recipe)
+
+        claim.identity, claim.manifest = on_first_rank(take)
+        yield claim
+
+
+def check_shared(claim: Claim) -> None:
+    """Collective. Refuses a folder that not all nodes see."""
+    folder = claim.output.path
+
+    def mark() -> str:
+        (marker := folder / f".shared-{secrets.token_hex(8)}").touch()
+        return marker.name  # A pickled path does not load in every release of Python.
+
+    marker = folder / on_first_rank(mark)
+    # Listing the folder makes a network file system drop what it has cached about it.
+    seen = from_all_ranks(marker in folder.glob(".shared-*"))
+    if dist.get_rank() == 0:
+        marker.unlink()
+    if not all(seen):
+        raise InputError(
+            f"{folder}: node '{claim.workers[seen.index(False)].host}' does not see the same folder as node "
+            f"'{claim.workers[0].host}'; put the output on a file system that all nodes share"
+        )
+
+
+def _lock(assignment: Assignment, output: OutputFolder, held: ExitStack) -> bool:
+    """Returns whether an earlier start in this folder is continued: by the user, or as a retry of the same job."""
+    retry = bool(assignment.job_id) and output.read_status().get("job_id") == assignment.job_id
+    try:
+        if not assignment.fork:
+            output.check_usable(resume=assignment.resume or retry)
+        held.enter_context(output.lock())
+    except FolderBusyError:
+        if retry:
+            raise UnavailableError(f"{output.path}: an earlier attempt is still writing here") from None
+        raise
+    return assignment.resume or retry
+
+
+def _identity(job: Job, recipe: Recipe | None) -> dict[str, Any]:
+    identity = job.model_dump(mode="json", include={"sequence_length", "global_batch_size", "seed", "shuffle"})
+    identity["lora"] = job.lora and job.lora.model_dump(mode="json", exclude={"dropout"})
+    identity["optimizer.name"] = job.optimizer.name
+    return identity | (recipe.identity if recipe else {})
+
+
+def _newest_manifest(
+    job: Job, origin: OutputFolder, identity: dict[str, Any], recipe: Recipe | None
+) -> Manifest | None:
+    steps = origin.checkpoint_steps()
+    if not steps:
+        return None
+    manifest = read_manifest(origin.checkpoint(steps[-1]))
+    check_identity(job, origin, manifest.identity, identity)
+    if recipe:
+        recipe.check_unchanged(origin)
+    return manifest
