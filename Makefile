@@ -16,7 +16,7 @@ setup: .venv/.installed
 	touch $@
 
 demo: setup
-	$(BIN)/python examples/smollm2/make_corpus.py
+	$(BIN)/python examples/smollm2/make_chats.py
 	$(BIN)/uniorch train examples/smollm2/job.yaml --cluster examples/unequal-cpus.yaml --output $(DEMO)
 	$(BIN)/uniorch export $(DEMO) --to $(DEMO)/export
 	$(BIN)/python examples/smollm2/generate.py $(DEMO)/export

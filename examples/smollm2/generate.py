@@ -1,4 +1,4 @@
-"""Continues a sentence with an exported model: python generate.py FOLDER [PROMPT]"""
+"""Asks an exported chat model a question: python generate.py FOLDER [QUESTION]"""
 
 import sys
 
@@ -6,9 +6,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 logging.disable_progress_bar()
 folder = sys.argv[1]
-prompt = sys.argv[2] if len(sys.argv) > 2 else 'The "with" statement is used to'
-tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
-tokens = model.generate(
-    **tokenizer(prompt, return_tensors="pt"), max_new_tokens=48, do_sample=False, no_repeat_ngram_size=3
+question = sys.argv[2] if len(sys.argv) > 2 else "What does os.rmdir do?"
+tokenizer = AutoTokenizer.from_pretrained(folder)
+model = AutoModelForCausalLM.from_pretrained(folder)
+prompt = tokenizer.apply_chat_template(
+    [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
 )
-print(tokenizer.decode(tokens[0], skip_special_tokens=True))
+answer = model.generate(**prompt, max_new_tokens=128, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+print(f"> {question}\n{tokenizer.decode(answer, skip_special_tokens=True)}")
+if answer[-1] != tokenizer.eos_token_id:
+    print(f"(cut off after {len(answer)} tokens)")
