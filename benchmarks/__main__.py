@@ -49,10 +49,14 @@ def main():
         if reads and not options.data:
             summary.append(f"| {name}: not run, since it needs DATA | | | |")
             continue
-        arguments = [options.data] * reads + ["--plots", options.plots] * (draws and bool(options.plots))
+        arguments = [options.data] if reads else []
+        if draws and options.plots:
+            arguments += ["--plots", options.plots]
         rows, ended = targets_of([sys.executable, "-u", "-m", f"benchmarks.{name}", *arguments])
-        summary += [f"| {name}:{row[1:]}" for row in rows] + [f"| {name}: FAILED | | | |"] * (not ended)
-        failed |= not ended
+        summary += [f"| {name}:{row[1:]}" for row in rows]
+        if not ended:
+            summary.append(f"| {name}: FAILED | | | |")
+            failed = True
     print("\n## All targets\n", HEADER, *summary, sep="\n")
     return int(failed)
 

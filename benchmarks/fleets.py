@@ -11,7 +11,7 @@ from functools import cache
 from uniorch.core.cluster import ClusterFile
 from uniorch.core.family import model_families
 from uniorch.core.host.plugin_loader import Plugins
-from uniorch.core.job import Job
+from uniorch.core.job import Job, Lengths
 from uniorch.core.plan import Replica, Stage
 from uniorch.hhem.cost.catalogue import Catalogue
 from uniorch.hhem.cost.model import CostModel
@@ -31,8 +31,12 @@ def node(name: str, chip: str, devices: int, count: int = 1, gbps: float | None 
     return {"name": name, "count": count, "network_gbps": gbps, "devices": [{"chip": chip, "count": devices, **device}]}
 
 
-def cost_model(config: dict, nodes: list[dict], chips: tuple = (), **settings: object) -> CostModel:
+def cost_model(
+    config: dict, nodes: list[dict], chips: tuple = (), lengths: Lengths | None = None, **settings: object
+) -> CostModel:
     job = Job.from_dict({"model": "org/model", **settings})
+    if lengths:
+        job = job.with_lengths(lengths)
     cluster = ClusterFile.model_validate({"nodes": nodes, "chips": chips})
     described = list(Catalogue([*CHIPS, *cluster.chips]).described(cluster.nodes, "cluster"))
     return CostModel(job, shape_from_config(job, config, model_families(PLUGINS)), described)

@@ -60,7 +60,7 @@ def main():
         try:
             plan = plan_job(cost)
         except InputError:
-            gaps += [math.inf] * (brute_force_seconds(cost) < math.inf)
+            gaps += [math.inf] if brute_force_seconds(cost) < math.inf else []
             continue
         gaps.append(100 * (plan.step_seconds / brute_force_seconds(cost, plan.step_seconds) - 1))
         losses += any(

@@ -23,5 +23,6 @@ def run_export(output: Path, target: Path, step: int | None, precision: str, *, 
     arguments = [str(output.resolve()), str(step or steps[-1]), str(target.resolve()), precision]
     os.chdir("/")  # With -m, Python would import modules from the working directory before its own.
     os.execv(
-        sys.executable, [sys.executable, "-m", "uniorch.train.checkpoint.export", *arguments, *["--adapter"] * adapter]
+        sys.executable,
+        [sys.executable, "-m", "uniorch.train.checkpoint.export", *arguments, *(["--adapter"] if adapter else [])],
     )

@@ -75,7 +75,8 @@ class HipBackend(AcceleratorBackend):
         """The catalogue's id where it has one: "AMD Instinct MI300X OAM" is "mi300x", and "K100_AI" "dcu-k100-ai"."""
         name = re.sub(r"\b(amd|hygon|dcu|hcu)\b", "", name.lower()).replace("k100ai", "k100-ai")
         instinct = re.search(r"\bmi\d+[a-z]*", name)
-        return "dcu-" * self.hygon + (instinct[0] if instinct else "-".join(re.findall(r"[a-z0-9]+", name)) or "gpu")
+        model = instinct[0] if instinct else "-".join(re.findall(r"[a-z0-9]+", name)) or "gpu"
+        return f"dcu-{model}" if self.hygon else model
 
     def _device(self, gpu: kfd.Gpu, card: Card) -> Device:
         """A GPU without memory of its own, such as an APU's, works in the host's."""

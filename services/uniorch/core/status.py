@@ -83,10 +83,12 @@ class JobStatus:
             return (
                 "was cancelled"
                 if self.state == "cancelled"
-                else f"has {self.state}" + f": {self.error}" * bool(self.error)
+                else f"has {self.state}" + (f": {self.error}" if self.error else "")
             )
-        where = ", ".join(self.devices[:8]) + f" and {len(self.devices) - 8} more" * (len(self.devices) > 8)
-        return f"is {self.state} on {where}" + f" ({self.reason})" * bool(self.reason)
+        where = ", ".join(self.devices[:8])
+        if len(self.devices) > 8:
+            where += f" and {len(self.devices) - 8} more"
+        return f"is {self.state} on {where}" + (f" ({self.reason})" if self.reason else "")
 
 
 JobEvent = JobStatus | StepReport | Saved | LogLine

@@ -76,7 +76,8 @@ class Interpreters:
         """Raises unless each device's Python can run the job, or without a ``job`` a user's own script."""
         needed = ["torch"]
         if job is not None:
-            needed += ["transformers"] * bool(job.model) + ["peft"] * bool(job.lora) + ["tensorboard"] * job.tensorboard
+            wanted = {"transformers": job.model, "peft": job.lora, "tensorboard": job.tensorboard}
+            needed += [package for package, setting in wanted.items() if setting]
         for own in by_backend(devices).values():
             found = await self.environment(own)
             if found.packages and (problem := found.lacks(needed)):

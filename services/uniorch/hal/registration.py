@@ -79,7 +79,9 @@ class Registration:
         running = {job_id: each for job_id, each in self._agent.attempts.items() if not each.ended.is_set()}
         request = {
             "node": self._agent.node,
-            "access": AgentAccess(TLS_PREFIX * bool(self._certificate) + address, self._token, self._certificate),
+            "access": AgentAccess(
+                TLS_PREFIX + address if self._certificate else address, self._token, self._certificate
+            ),
             "attempts": [{"job_id": job_id, "attempt": each.order.attempt} for job_id, each in running.items()],
             "head_host": head,
         }

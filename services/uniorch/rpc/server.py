@@ -123,7 +123,7 @@ async def serving(
         await checker.set(name, health_pb2.HealthCheckResponse.SERVING)
     await server.start()
     try:
-        yield TLS_PREFIX * bool(identity) + join_address(_ANY_ADDRESS.get(host, host), port)
+        yield (TLS_PREFIX if identity else "") + join_address(_ANY_ADDRESS.get(host, host), port)
     finally:
         await checker.enter_graceful_shutdown()
         await server.stop(grace=0.5)

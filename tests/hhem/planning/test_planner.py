@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from benchmarks.fleets import brute_force_seconds, cost_model, llama, node, random_small_case
 from tests.support.jobs import replica
 from uniorch.core.errors import InputError
-from uniorch.core.job import Job
+from uniorch.core.job import Job, Lengths
 from uniorch.hhem.cost.batch_split import split_samples
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.planning.planner import plan_job
@@ -189,3 +189,39 @@ def test_t5_t8_what_cannot_run_is_refused_with_what_would(change, message):
     devices = [{"chip": "a100-80gb", "count": 3}, {"chip": "v100-32gb"}, {"chip": "ascend-910b3", "count": 4}]
     with pytest.raises(InputError, match=message):
         planned([{"name": "local", "devices": devices}], **{"config": GROUPED, **change})
+
+
+CHAT_LENGTHS = Lengths(mean_tokens=180, mean_squared_tokens=60_000, mean_targets=90, most_tokens=1024)
+
+
+def test_short_rows_are_planned_as_what_they_are_whatever_the_sequence_length():
+    nodes = [node("n", "a100-80gb", 2)]
+    full = planned(nodes, sequence_length=1024)
+    short, roomy = (planned(nodes, sequence_length=length, lengths=CHAT_LENGTHS) for length in (1024, 8192))
+    assert short.step_seconds < full.step_seconds / 4
+    assert roomy.step_seconds == pytest.approx(short.step_seconds, rel=0.01)
+    assert short.tokens_per_second == pytest.approx(64 * 180 / short.step_seconds)
+    assert all(each.microbatch_tokens == 180 * each.microbatch_size for each in short.replicas)
+
+
+def test_a_typical_sample_costs_one_and_attention_its_square():
+    cost = planned([node("n", "a100-80gb", 1)], lengths=CHAT_LENGTHS).sample_cost
+    assert 180 * cost.per_token + 60_000 * cost.per_squared_token + 90 * cost.per_target == pytest.approx(1)
+    assert cost.of(1000, 500) > 10 * cost.of(100, 50) > 10 * cost.of(100, 5)
+
+
+@pytest.mark.parametrize(
+    ("speedup", "precision", "told"), [(3, "auto", True), (0, "auto", False), (0.1, "auto", False), (3, "fp32", False)]
+)
+def test_the_gain_of_bf16_is_told_only_where_a_cpu_has_one(speedup, precision, told):
+    cost = cost_model(
+        llama(4, 1024), [node("n", "cpu", 1)], global_batch_size=8, sequence_length=256, precision=precision
+    )
+    [device] = cost.nodes[0].devices
+    profile = replace(device.profile, bf16_flops_per_second=speedup * device.profile.flops_per_second)
+    plan = plan_job(
+        CostModel(cost.job, cost.shape, [replace(cost.nodes[0], devices=(replace(device, profile=profile),))])
+    )
+    assert plan.replicas[0].stages[0].precision == "fp32"
+    assert (plan.in_bf16 is not None) == told
+    assert not told or 1.5 < plan.step_seconds / plan.in_bf16.step_seconds < 3

@@ -63,6 +63,15 @@ def test_samples_follow_a_slowdown_and_its_end_within_five_steps():
     assert job.run(5, [1.4, 1.4]).samples == (16, 16)
 
 
+def test_shares_of_the_cost_follow_the_speeds_more_finely_than_whole_samples():
+    job = Simulation({"dp": 2})
+    job.run(12, [1, 2.6])
+    shares = job.balancer._sent.shares
+    assert sum(shares) == pytest.approx(32)
+    assert shares[0] / shares[1] == pytest.approx(2.6, rel=0.02)
+    assert shares != job.samples
+
+
 def test_a_move_on_two_misleading_readings_is_corrected_despite_noise():
     job = Simulation({"dp": 2})
     for step in range(12):

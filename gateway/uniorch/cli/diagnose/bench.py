@@ -129,7 +129,7 @@ def _launch(spec: BenchSpec, torchrun_flags: list[str], transport: str | None) -
 def _title(result: dict[str, Any]) -> str:
     hosts = "one host" if result["hosts"] == 1 else f"{result['hosts']} hosts"
     over = f", over {' and '.join(result['transports'])}" if result["transports"] else ""
-    return f"{result['ranks']} rank{'s' * (result['ranks'] > 1)} on {hosts}{over}"
+    return f"{result['ranks']} rank{'s' if result['ranks'] > 1 else ''} on {hosts}{over}"
 
 
 def _table(result: dict[str, Any], rows: list[Row]) -> str:

@@ -17,7 +17,9 @@ def print_changes(status: FabricStatus, *, dry_run: bool) -> None:
     """A dry run lists every change, and a real one counts them."""
     for node in status.nodes:
         count = len(node.changes)
-        done = f"{count} change{'s' * (count > 1)}{' to make' * dry_run}" if count else "nothing to change"
+        done = (
+            f"{count} change{'s' if count > 1 else ''}{' to make' if dry_run else ''}" if count else "nothing to change"
+        )
         print(printable(f"{node.name}: {node.problem or done}"))
         if dry_run:
             for change in node.changes:

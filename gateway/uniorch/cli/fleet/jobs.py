@@ -69,7 +69,7 @@ def _lines(events: Iterable[JobEvent], *, tag_nodes: bool) -> Iterator[tuple[str
     told, several_nodes = "", False
     for event in events:
         if isinstance(event, LogLine):
-            yield f"[{event.node}] " * (tag_nodes or several_nodes) + event.text, not event.from_agent
+            yield (f"[{event.node}] " if tag_nodes or several_nodes else "") + event.text, not event.from_agent
         elif isinstance(event, StepReport | Saved):
             yield progress_line(event), True
         elif (event.state != "queued" or event.reason) and told != (told := event.explanation):

@@ -36,7 +36,7 @@ def plot_timelines(scenario: Scenario, histories: Mapping[str, History], path: P
         axes.set_yticks(list(ticks), list(ticks.values()))
         axes.set_ylim(top, 0)
         axes.margins(x=0)
-        forked = " (forks jobs, which changes their results)" * any(run.was_forked for run in history.runs)
+        forked = " (forks jobs, which changes their results)" if any(run.was_forked for run in history.runs) else ""
         axes.set_title(name + forked, loc="left", parse_math=False)
     panels[-1].set_xlabel("simulated hours; a row is a device and a colour is a job")
     save_plot(figure, path, dpi=90)

@@ -63,7 +63,7 @@ def _show(results: dict[str, Metrics], assumed: Assumptions) -> None:
     unit, size = ("h", 3600) if longest >= 3600 else ("min", 60) if longest >= 60 else ("s", 1)
     rows = [
         (
-            name + "*" * each.in_rounds + "!" * bool(each.jobs_forked),
+            name + ("*" if each.in_rounds else "") + ("!" if each.jobs_forked else ""),
             f"{each.jobs_finished}/{each.jobs_total}",
             *(f"{s / size:.2f} {unit}" for s in (each.mean_jct_seconds, each.p95_jct_seconds, each.makespan_seconds)),
             f"{each.utilization:.0%}",

@@ -116,7 +116,7 @@ def _details(status: Any) -> dict[str, Any]:
         **{name: getattr(status, name) for name in ("attempt", "saved_step", "error", "preemptions")},
         **{name: list(getattr(status, name)) for name in ("devices", "command", "failures")},
         "exit_status": status.exit_status if status.HasField("exit_status") else None,
-        "chips": {each.id: each.chip + ", emulated" * each.emulated for each in status.plan.devices},
+        "chips": {each.id: f"{each.chip}, emulated" if each.emulated else each.chip for each in status.plan.devices},
         "left_out": [[each.device, each.reason] for each in status.plan.left_out],
         "replicas": [
             {"samples": each.samples, "stages": [[stage.layers, list(stage.devices)] for stage in each.stages]}

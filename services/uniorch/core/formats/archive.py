@@ -91,7 +91,8 @@ def _files(folder: Path, rules: Rules) -> Iterator[Path]:
     for path in entries:
         is_folder = path.is_dir() and not path.is_symlink()
         verdicts = (
-            spec.check_file(os.path.relpath(path, root) + "/" * is_folder).include for root, spec in rules[::-1]
+            spec.check_file(os.path.relpath(path, root) + ("/" if is_folder else "")).include
+            for root, spec in rules[::-1]
         )
         if next((verdict for verdict in verdicts if verdict is not None), False):
             continue

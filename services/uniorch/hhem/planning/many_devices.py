@@ -68,7 +68,7 @@ class PipelineSearch:
         self._copies = sorted(count for count in possible if 0 < count <= self._cost.job.global_batch_size) or [1]
         self._scores: dict[Recipe, float] = {}
 
-    def span(self) -> None:
+    def run(self) -> None:
         """Tries the recipes that promise most, then improves the best few one change at a time."""
         limit = self._search.effort + SEED_EFFORT
         for promise, recipe in sorted(

@@ -64,8 +64,11 @@ def tune(cost: CostModel, open_rows: Sequence[Row], *, split: bool, thorough: bo
         totals = split_samples(cost.job.global_batch_size, _copies(open_rows), lambda row, count: count / speeds[row])
         open_rows = [row.with_samples(total) for row, total in zip(open_rows, totals, strict=True)]
     sharers = sum((spread.pools for row in open_rows for spread in row.spreads), Counter[str]())
-    all_shares = [speeds] + [[_free_bytes(cost, row, sharers) for row in open_rows]] * (len(open_rows) > 1)
-    for shares, division in itertools.product(all_shares, [Counter[str]()] + [sharers] * bool(sharers)):
+    all_shares = [speeds]
+    if len(open_rows) > 1:
+        all_shares.append([_free_bytes(cost, row, sharers) for row in open_rows])
+    divisions = [Counter[str](), sharers] if sharers else [Counter[str]()]
+    for shares, division in itertools.product(all_shares, divisions):
         shared = [_with_share(row, share) for row, share in zip(open_rows, shares, strict=True)]
         rooms = [
             Room([s.memory_bytes / max(1, division[s.first.memory_pool]) for s in row.spreads], fraction)

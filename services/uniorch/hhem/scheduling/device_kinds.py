@@ -33,7 +33,7 @@ class DeviceKinds:
         self.devices = {device.id: device for node in self.nodes for device in node.devices}
         groups = list(_groups(self.devices.values(), leaves))
         several = Counter(group[0].chip for group in groups)
-        self.members = {g[0].chip + f" like {g[0].id}" * (several[g[0].chip] > 1): g for g in groups}
+        self.members = {f"{g[0].chip} like {g[0].id}" if several[g[0].chip] > 1 else g[0].chip: g for g in groups}
         self.chips = {kind: members[0].chip for kind, members in self.members.items()}
         self.outside = {kind for kind, members in self.members.items() if members[0].node not in leaves}
         self.pools = {d.id: Pool(d.node, kind) for kind, members in self.members.items() for d in members}

@@ -140,7 +140,9 @@ class Fleet:
                 away += [
                     f"{device.id} is unusable: {device.problem}" for device in member.node.devices if device.problem
                 ]
-        return f" ({'; '.join(away[:3])}{f'; and {len(away) - 3} more' * (len(away) > 3)})" if away else ""
+        if len(away) > 3:
+            away = [*away[:3], f"and {len(away) - 3} more"]
+        return f" ({'; '.join(away)})" if away else ""
 
     def agent(self, name: str, stub: Callable[[Any], Any] = hal_pb2_grpc.HalServiceStub) -> Peer:
         if not self.is_up(name):

@@ -158,7 +158,9 @@ class JobStore:
 
     def page(self, team: str | None, request: pb.ListJobsRequest, after: int, size: int) -> list[tuple[int, bytes]]:
         """Numbers and serialized statuses of the jobs beyond number ``after``, or from the first if that is 0."""
-        terms = ["team = :team"] * (team is not None) + ["NOT ended"] * request.unfinished_only
+        terms = [] if team is None else ["team = :team"]
+        if request.unfinished_only:
+            terms.append("NOT ended")
         terms.append("number < :after" if request.newest_first and after else "number > :after")
         order = "DESC" if request.newest_first else "ASC"
         query = f"SELECT number, status FROM jobs WHERE {' AND '.join(terms)} ORDER BY number {order} LIMIT :size"
@@ -240,7 +242,7 @@ class JobStore:
         self._db.executemany("DELETE FROM allocations WHERE device = ?", [[device] for device in freed])
         if not status.devices:
             self._db.execute("DELETE FROM cursors WHERE job_id = ?", [status.id])
-        self._append(status.id, [status] * announce)
+        self._append(status.id, [status] if announce else [])
 
     def _append(self, job_id: str, events: Sequence[JobEvent]) -> None:
         rows = [(job_id, _step_of(each), event_to_message(each, pb.JobEvent).SerializeToString()) for each in events]

@@ -176,7 +176,9 @@ class _Calendar:
                 break
             ends = [] if now else sorted(set().union(*(self._ends[kind] for kind in shape)))
             # The last end is always among the starts, since everything is free from then on.
-            starts = [0] * ledger.fits(each.job, shape) + ends[: _MOST_STARTS - 1] + ends[_MOST_STARTS - 1 :][-1:]
+            starts = (
+                ([0] if ledger.fits(each.job, shape) else []) + ends[: _MOST_STARTS - 1] + ends[_MOST_STARTS - 1 :][-1:]
+            )
             for start in starts:
                 if start >= len(self.edges) or self.edges[start] + each.slots(speed) > horizon:
                     break
