@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from tests.release.surface import broken_promises, surface
+from tests.release.surface import broken_promises, find, surface
 
 LOAD_PLUGINS = """
 import importlib, json, pkgutil, sys
@@ -43,6 +45,17 @@ def test_every_name_signature_field_flag_and_default_of_a_release_holds(release)
 )
 def test_an_addition_breaks_no_promise_unless_callers_must_supply_it(present, broken):
     assert broken_promises({"f(a) default": 1, "f() needed": ["b"]}, present) == broken
+
+
+def test_every_import_path_that_the_docs_name_resolves():
+    root = Path(__file__).parents[2]
+    pages = [root / "README.md", *root.glob("docs/*.md"), *root.glob("plugins/*/README.md")]
+    text = "\n".join(page.read_text() for page in pages)
+    paths = set(re.findall(r"(?<![\w./-])uniorch\.(?!v1\b)(\w+(?:\.\w+)*)", text))
+    for module, names in re.findall(r"from uniorch\.([\w.]+) import ([\w, ]+)", text):
+        paths |= {f"{module}.{name.strip()}" for name in names.split(",")}
+    assert {"hhem.decide.decide", "sdk.Client", "train.worker"} <= paths
+    assert [path for path in sorted(paths) if find(path) is None] == []
 
 
 def test_every_json_key_of_a_release_is_still_printed_with_its_type(release, tour):

@@ -42,7 +42,7 @@ def signature_of(work: Job | Script) -> str:
 
 def known_steps(work: Job | Script) -> int:
     """The steps of a job. They are 0 for a script, and for ``epochs`` of data that nobody has counted yet."""
-    if isinstance(work, Script) or (getattr(work, "epochs", None) and not (work.lengths and work.lengths.samples)):
+    if isinstance(work, Script) or (work.epochs and not (work.lengths and work.lengths.samples)):
         return 0
     return work.steps
 
