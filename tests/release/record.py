@@ -31,11 +31,28 @@ FORMATS = HERE / "formats.json"
 # A release works in this folder while it is recorded, so that what it stores names no other.
 WORKPLACE = Path("/tmp/uniorch-release")
 SAVED_STEP, LAST_STEP = 3, 9
+# How far another CPU's rounding may take a loss or a gradient's norm from the recorded one, as a fraction of it.
+ROUNDING = 1e-3
 TEXT = "".join(f"Line {number} says that {number} squared is {number**2}.\n" for number in range(12))
 
 
+def mixed_rows():
+    """Chats, completions and documents in one file. Some are longer than a sample."""
+    for number in range(5):
+        question, answer = f"{number} squared?", "So, " * 2 * number + f"{number**2}."
+        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        yield {"messages": turns * (1 + number % 2)}
+        yield {"prompt": question, "completion": answer}
+        yield {"prompt": turns[:1], "completion": turns[1:]}
+        yield {"text": f"{question} {answer}\n" * 2}
+
+
+def cluster_of(folder, name):
+    return "--cluster", folder / ("pair.json" if name == "mixed" else "cluster.json")
+
+
 def write_inputs(folder):
-    """A tiny model and two jobs, each of which goes through its shuffled data more than once."""
+    """A tiny model and three jobs, each of which goes through its shuffled data more than once."""
     make_model(folder / "model", layers=1, hidden_size=8, intermediate_size=8, num_attention_heads=4, head_dim=2)
     write_rows(folder / "rows.jsonl", ragged_rows(22, longest=20))
     (folder / "text.txt").write_text(TEXT)
@@ -43,12 +60,16 @@ def write_inputs(folder):
     job |= {"precision": "fp32", "checkpoint_every": SAVED_STEP, "optimizer": {"lr": 0.02}}
     write_json(folder / "rows.json", {**job, "data": "rows.jsonl"})
     write_json(folder / "text.json", {**job, "data": "text.txt", "tokenizer": "bytes"})
+    write_rows(folder / "mixed.jsonl", mixed_rows())
+    mixed = {"data": "mixed.jsonl", "tokenizer": "bytes", "sequence_length": 64, "layout": {"dp": 2}}
+    write_json(folder / "mixed.json", job | mixed)
     write_json(folder / "cluster.json", CLUSTER)
+    write_json(folder / "pair.json", {"nodes": [{"name": "local", "devices": [{"chip": "cpu"}] * 2}]})
 
 
 def record_run(folder, name):
     """Leaves the run as a kill after its first checkpoint does, and notes where the release went from there."""
-    job, run, cluster = folder / f"{name}.json", folder / f"{name}-run", ("--cluster", folder / "cluster.json")
+    job, run, cluster = folder / f"{name}.json", folder / f"{name}-run", cluster_of(folder, name)
     endless = {**json.loads(job.read_text()), "steps": 10**6, "keep_checkpoints": 0}
     with started("train", write_json(folder / "endless.json", endless), "--output", run, *cluster) as process:
         wait_for(lambda: (run / f"checkpoints/step-{SAVED_STEP:08d}").exists())
@@ -99,8 +120,9 @@ def record_release(checkout, folder):
     packages = [path for path in sorted(checkout.glob("plugins/*/uniorch_*")) if path.is_dir() and "." not in path.name]
     pack(target / "plugins.tar.xz", {package.name: package for package in packages})
     (target / "surface.json").write_text(json.dumps(surface(imported_names(packages)), indent=0) + "\n")
-    kept = [path.name for path in folder.iterdir()] + record_run(folder, "rows") + record_run(folder, "text")
-    tour = Tour(folder).take()
+    kept = [path.name for path in folder.iterdir()]
+    kept += [path for name in ("rows", "text", "mixed") for path in record_run(folder, name)]
+    tour = Tour(folder).take().diagnose()
     (target / "json_keys.json").write_text(json.dumps(sorted(tour.json_facts()), indent=0) + "\n")
     record_formats(tour)
     # The head's own token and keys stay behind. This token opens only a head that is given the recorded state.
@@ -114,15 +136,15 @@ def record_release(checkout, folder):
 def main(argument):
     with tempfile.TemporaryDirectory() as private:
         os.environ.update(XDG_CACHE_HOME=private, XDG_STATE_HOME=private, CUDA_VISIBLE_DEVICES="")
-        WORKPLACE.mkdir()
+        (folder := Path(private, "tour") if argument == "--formats" else WORKPLACE).mkdir()
         try:
-            write_inputs(WORKPLACE)
+            write_inputs(folder)
             if argument == "--formats":
-                record_formats(Tour(WORKPLACE).take())
+                record_formats(Tour(folder).take())
             else:
-                record_release(Path(argument), WORKPLACE)
+                record_release(Path(argument), folder)
         finally:
-            shutil.rmtree(WORKPLACE)
+            shutil.rmtree(folder)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What a release stored opens whole, and no format changes under the same version."""
 
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.release.record import FORMATS, LAST_STEP, WORKPLACE
+from tests.release.record import FORMATS, LAST_STEP, ROUNDING, WORKPLACE
 from tests.release.tour import keys_of
 from tests.support.commands import uniorch, wait_for
 from tests.support.fleet import running
@@ -18,7 +19,7 @@ from uniorch.core.formats.layer_times import LayerTimes
 from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.worker_protocol import load_plan
-from uniorch.gateway.chain import Chain
+from uniorch.gateway import chain as gateway_chain
 from uniorch.hhem.fabric import store as fabric_store
 from uniorch.hhem.state.jobs import Jobs
 from uniorch.hhem.state.store import MIGRATIONS, JobStore
@@ -54,11 +55,11 @@ def test_a_format_does_not_change_without_a_new_version(tour, name):
     assert not sorted(set(outline) ^ set(written["outline"])), "raise the format's version, and keep reading the old"
 
 
-@pytest.mark.parametrize("name", RECORDED)
-def test_the_docs_name_each_formats_version(name):
-    table = (Path(__file__).parents[2] / "docs/compatibility.md").read_text().lower().splitlines()
-    (row,) = (line for line in table if line.startswith(f"| {name} |"))
-    assert int(row.split("|")[3]) == max(map(int, RECORDED[name]))
+def test_the_docs_name_each_formats_version():
+    page = (Path(__file__).parents[2] / "docs/compatibility.md").read_text().lower()
+    documented = {name: int(version) for name, version in re.findall(r"^\| ([a-z ]+) \|.*\| (\d+) \|", page, re.M)}
+    newest = {name: max(map(int, versions)) for name, versions in RECORDED.items()}
+    assert documented == {**newest, "gateway config": gateway_chain.FORMAT_VERSION}
 
 
 def test_a_saved_plan_opens_whole(stored):
@@ -116,7 +117,7 @@ def test_a_head_takes_over_a_released_state_folder_and_runs_the_job_that_waited(
         assert client.wait(waiting.id).state == "succeeded"
         old = [event.loss for event in client.logs(printed["submit"]["id"]) if isinstance(event, StepReport)]
     assert len(old) == LAST_STEP
-    assert [row["loss"] for row in read_metrics(stored / "out/waiting")] == pytest.approx(old, rel=1e-4)
+    assert [row["loss"] for row in read_metrics(stored / "out/waiting")] == pytest.approx(old, rel=ROUNDING)
     appended = (stored / "state/audit.jsonl").read_text()
     assert appended.startswith(log)
     before, after = ([json.loads(line) for line in text.splitlines()] for text in (log, appended[len(log) :]))
@@ -152,7 +153,7 @@ def test_each_team_keeps_its_network(stored):
 
 
 def test_the_gateways_config_installs_the_same_filters(stored):
-    chain = Chain(Plugins.installed(), stored / "state")
+    chain = gateway_chain.Chain(Plugins.installed(), stored / "state")
     assert chain.names == ["rate_limit", "size_limit", "rate_limit", "audit", "admission"]
     limit, rules = (each.options for each in chain.steps("SubmitJob", "vision").check[-2:])
     assert (limit.per, limit.calls_per_second, limit.burst) == ("team", 2, 100)

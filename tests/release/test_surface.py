@@ -60,7 +60,7 @@ def test_every_import_path_that_the_docs_name_resolves():
 
 def test_every_json_key_of_a_release_is_still_printed_with_its_type(release, tour):
     released = json.loads((release / "json_keys.json").read_text())
-    assert not sorted(set(released) - tour.json_facts().keys())
+    assert not sorted(set(released) - tour.diagnose().json_facts().keys())
 
 
 def test_the_vendors_plugins_as_released_load(unpack):

@@ -38,19 +38,24 @@ class Tour:
         self._cluster = self._write("cluster.json", CLUSTER)
 
     def take(self):
+        """Plans and profiles a job, and uses a head. That writes every stored format."""
         job, cluster = self.folder / "rows.json", ("--cluster", self._cluster)
-        self._json("doctor", *cluster)
-        self._json("conformance", "cpu")
         self._json("plan", job, *cluster)
         uniorch("profile", job, "--to", self.folder / "layer_times.json", *cluster)
-        trace = [EXAMPLES / "traces/day.csv", "--throughputs", EXAMPLES / "traces/throughputs.csv"]
-        self._json("simulate", *trace, "--gpus", "a100=8,v100=8", "--policy", "fifo")
-        self._json("bench collectives", "--max-bytes", "1024", "--min-bytes", "1024", "--seconds", "0.001")
         self.state.mkdir(0o700)
         (self.state / "gateway.yaml").write_text(GATEWAY)
         with started("serve", "all", "--listen", "127.0.0.1:0", "--state", self.state, *cluster) as head:
             assert any("listens on" in line for line in head.stdout), "the services have ended"
             self._use_head(job)
+        return self
+
+    def diagnose(self):
+        """Runs the remaining commands, which store nothing."""
+        self._json("doctor", "--cluster", self._cluster)
+        self._json("conformance", "cpu")
+        trace = [EXAMPLES / "traces/day.csv", "--throughputs", EXAMPLES / "traces/throughputs.csv"]
+        self._json("simulate", *trace, "--gpus", "a100=8,v100=8", "--policy", "fifo")
+        self._json("bench collectives", "--max-bytes", "1024", "--min-bytes", "1024", "--seconds", "0.001")
         return self
 
     def _use_head(self, job):

@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from tests.support.commands import alive, uniorch, wait_for
 from tests.support.fleet import running
-from tests.support.jobs import read_metrics, read_status
+from tests.support.jobs import job_settings, read_metrics, read_status
 from tests.support.tasks import task_settings
 from uniorch.hal.processes import ProcessTree
 from uniorch.rpc.channels import CHANNEL_OPTIONS, bearer
@@ -121,6 +121,17 @@ async def test_p2_the_async_client_runs_a_job_whose_workers_fork(fleet, tmp_path
         assert [step.loss for step in steps] == [row["loss"] for row in read_metrics(tmp_path / "out")]
         assert [job.id for job in await client.jobs() if job.name == "forks"] == [first.id]
         assert (await client.plan(settings)).samples == (4, 4)
+
+
+def test_a_job_of_epochs_runs_to_its_end_and_the_head_learns_its_steps(fleet, tmp_path):
+    settings = job_settings(tmp_path, layers=1, epochs=1.5, layout={"dp": 1})  # Of 28 rows, in batches of 8.
+    del settings["steps"]
+    client = fleet.client()
+    job = client.submit(settings, tmp_path / "out")
+    reported = [event.step for event in client.watch(job.id) if isinstance(event, StepReport)]
+    final = client.wait(job.id)
+    assert (final.state, final.step, final.saved_step, final.steps) == ("succeeded", 6, 6, 6), final.error
+    assert reported == [row["step"] for row in read_metrics(tmp_path / "out")] == [1, 2, 3, 4, 5, 6]
 
 
 async def test_p2_fifty_launches_under_live_calls(fleet):
