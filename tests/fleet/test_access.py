@@ -139,6 +139,21 @@ def test_another_teams_files_cannot_be_named(fleet, tmp_path):
     with pytest.raises(PermissionDeniedError, match=r"model: .* another team"):
         blue.plan({"model": str(tmp_path / "link"), "global_batch_size": 1})
 
+    (rows := theirs.path / "rows.jsonl").write_text('{"text": "theirs"}')
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/link.jsonl").symlink_to(rows)
+    own = {"model": str(tmp_path / "code"), "data": str(tmp_path / "a.txt"), "global_batch_size": 1}
+    for field, value in [
+        ("data", {"path": str(rows), "weight": 2}),
+        ("data", [own["data"], str(rows)]),
+        ("data", str(tmp_path / "*/rows.jsonl")),
+        ("data", str(tmp_path / "own")),
+        ("eval_data", [own["data"], {"path": str(theirs.path)}]),
+        ("chat_template", str(theirs.model_files)),
+    ]:
+        with pytest.raises(PermissionDeniedError, match=rf"^{field}: .* another team"):
+            blue.submit(own | {field: value}, tmp_path / "out")
+
 
 def test_a_revoked_token_ends_a_stream_that_is_open(fleet):
     job, watcher, raised = fleet.red.run(["true"], folder=None), fleet.client(fleet.token("leaver", "red")), []

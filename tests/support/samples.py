@@ -1,11 +1,15 @@
 """A job's samples and a file's rows, as training would get them."""
 
 import json
+import os
+from contextlib import contextmanager
+from unittest.mock import patch
 
 from uniorch.core.data.preparation import prepared
 from uniorch.core.data.recipe import Recipe
 from uniorch.core.data.summary import Counts
 from uniorch.core.job import Job
+from uniorch.train.data.prepare.__main__ import answer
 from uniorch.train.data.prepare.tokenizing import checked_row
 from uniorch.train.data.reading.columns import Columns
 from uniorch.train.data.reading.records import read_records
@@ -22,10 +26,27 @@ def data_settings(folder, data, vocabulary=50000, **changes):
     return json.loads(json.dumps(settings, default=str))
 
 
+@contextmanager
+def in_this_process():
+    """Spares each case a new interpreter, which would take seconds to import transformers."""
+
+    def call(task, request, _on_progress=None):
+        with patch.dict(os.environ):
+            return json.loads(json.dumps(answer(task, json.loads(json.dumps(request)))))
+
+    with (
+        patch("uniorch.core.data.preparation.call", call),
+        patch("uniorch.cli.data.call", call),
+        patch("uniorch.train.data.prepare.__main__.say"),
+        patch("uniorch.train.data.prepare.tokenizing.MAX_PROCESSES", 1),
+    ):
+        yield
+
+
 def stores(settings):
     """The samples of each store by its name, and the warnings."""
     recipe = Recipe.of(Job.from_dict(settings))
-    with prepared(recipe) as (folder, summary):
+    with in_this_process(), prepared(recipe) as (folder, summary):
         return {name: list(SampleStore(folder / name)) for name in summary.epochs}, list(recipe.warnings(summary))
 
 

@@ -131,6 +131,15 @@ def test_text_has_one_bos_and_one_stop_token(row, right, released):
         assert tokenizer.decode(encoded.input_ids) == text
 
 
+def test_a_released_run_keeps_its_targets_at_the_end_of_a_prompt():
+    """Before a letter, this tokenizer takes two line breaks as two tokens, and as one at the end of a text."""
+    tokenizer = AutoTokenizer.from_pretrained(need_model("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    row = parse_row({"prompt": "Answer:\n\n", "completion": "yes"})
+    for as_released, targets in ((False, "yes<|im_end|>"), (True, "\n\nyes<|im_end|>")):
+        [encoded] = encoder_for(tokenizer, [], as_released=as_released).encode([row])
+        assert tokenizer.decode(encoded.labels[encoded.labels != IGNORED]) == targets
+
+
 def test_rows_of_tokens_need_no_tokenizer():
     [encoded] = Encoder(None, 10, ()).encode([TokenRow([1, 2], [IGNORED, 2])])
     assert (encoded.input_ids.tolist(), encoded.labels.tolist(), encoded.packs) == ([1, 2], [IGNORED, 2], False)

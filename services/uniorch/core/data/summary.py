@@ -30,6 +30,7 @@ class Counts:
     turns_without_target: int = 0
     empty_rows: int = 0
     heading_rows: int = 0
+    empty_files: int = 0
     # The rows that each of the encoder's notes is about.
     notes: dict[str, int] = field(default_factory=dict)
 
@@ -105,6 +106,8 @@ def source_warnings(name: str, counts: Counts, left_out: Sequence[str], sequence
         yield f"{name}: {counts.empty_rows:,} {of_rows} are empty, and were skipped"
     if counts.heading_rows:
         yield f"{name}: {counts.heading_rows:,} rows are titles or repeat the header, and were skipped"
+    if counts.empty_files:
+        yield f"{name}: {counts.empty_files:,} files hold no row"
     if left_out:
         some = ", ".join(Path(path).name for path in left_out[:3]) + (", ..." if len(left_out) > 3 else "")
         yield f"{name}: {len(left_out):,} files of another split or an unknown kind are not read ({some})"

@@ -33,7 +33,8 @@ class Encoder:
     """Encodes batches of rows. The tokenizer is loaded when the first row needs it.
 
     ``stop_tokens`` are those of the model's generation config. ``as_released`` gives plain text a BOS and an EOS even
-    if it has them, as the runs that were saved in format 1 did: their samples are cut by those counts.
+    if it has them, as the runs that were saved in format 1 did: their samples are cut by those counts. It also
+    keeps their targets in a prompt whose last tokens change once the completion follows.
     """
 
     def __init__(
@@ -103,9 +104,12 @@ class Encoder:
         if isinstance(row, CompletionRow):
             opening = [] if self._has_opening(ids) else self._opening
             closing = [] if self._has_stop(found.text) else self._stop_ids[:1]
-            first = len(opening) + (spans[0][0] if row.completion else len(ids))
+            first = spans[0][0] if row.completion else len(ids)
+            if self._as_released:
+                [prompt] = self._fast.ids([row.prompt])
+                first = next((at for at, token in enumerate(prompt) if ids[at : at + 1] != [token]), len(prompt))
             ids = opening + ids + closing
-            spans = [(first, len(ids))]
+            spans = [(len(opening) + first, len(ids))]
         tokens = np.fromiter(ids, np.int32, len(ids))
         labels = np.full_like(tokens, IGNORED)
         for start, end in spans:

@@ -34,6 +34,18 @@ def test_every_form_of_row(tmp_path, encoding, newline):
     ]
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.ndjson", "a.json"])
+def test_lines_that_no_table_could_hold(tmp_path, name):
+    """A column's type varies, a text looks like a date or holds other line breaks, and files were joined with cat."""
+    lines = [
+        '{"text": "2024-01-02", "id": 1, "meta": {"a": [1]}}',
+        '\ufeff{" TEXT ": "a\u2028b\x85c", "id": "two", "meta": NaN}',
+        '  {"prompt": "1", "completion": "", "id": 1e400, "label": 0}\t',
+    ]
+    expected = [TextRow("2024-01-02"), TextRow("a\u2028b\x85c"), CompletionRow("1", "")]
+    assert read(tmp_path, "\n".join(lines), name) == expected
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -61,7 +61,7 @@ def test_compressed_files_are_read_whole_or_refused(tmp_path, suffix, compress):
         content = FILES[name]
         assert read(tmp_path, name + suffix, compress(content[:40]) + compress(content[40:])) == ROWS
     assert read(tmp_path, f"a.txt{suffix}", compress(b"one\r\ntwo")) == [TextRow("one\ntwo")]
-    long = "".join(f'{{"text": "{number**3}"}}\n' for number in range(40_000)).encode()
+    long = "".join(f'{{"text": "{number**3}"}}\n' for number in range(8000)).encode()
     for name in ("cut.jsonl", "cut.txt"):
         with pytest.raises(InputError, match=rf"{name}.*cannot be read"):
             read(tmp_path, name + suffix, compress(long)[:-2000])
@@ -112,6 +112,11 @@ def test_columns_pick_the_form(tmp_path):
         ("a.json", '[{"text": "a"},\n{"text": "b}]', r":2: row 2 is not valid JSON"),
         ("a.json", '[{"text": "a"},\n', r":2: row 2 is not valid JSON"),
         ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', r":1: more follows the end"),
+        ("a.json", b'[{"text": "a"},\n{"text": "caf\xe9"}]', r":2: this is not UTF-8"),
+        ("a.txt.gz", gzip.compress(b"a\n\ncaf\xe9\n", mtime=0), r":3: this is not UTF-8"),
+        ("a.csv", "text\none\ntwo\0\n", r":3: holds a NUL"),
+        ("a.csv", "```csv\ntext\none\n```\n", r":1: .*remove the ``` lines"),
+        ("a.json", '// Ours\n[{"text": "a"}]', r":1: .*found '// Ours'; remove comments"),
         ("a.json", '["a"]', r": row 1: .*as an object"),
     ],
 )

@@ -14,13 +14,12 @@ from uniorch.core.data.recipe import Part, Recipe
 from uniorch.core.data.summary import Counts
 from uniorch.core.errors import InputError
 from uniorch.core.formats.data_kinds import compression_of, kind_of
-from uniorch.core.formats.files import detect_encoding
 from uniorch.core.job import Lengths
 from uniorch.train.data.prepare.packing import SampleWriter
 from uniorch.train.data.prepare.tokenizing import Tokenizing, checked_row
 from uniorch.train.data.reading.columns import Columns
 from uniorch.train.data.reading.records import Record, is_json_array, read_records
-from uniorch.train.data.reading.streams import MAX_ROW_CHARACTERS
+from uniorch.train.data.reading.streams import MAX_ROW_CHARACTERS, encoding_of
 from uniorch.train.data.store import ENTRY
 
 _FILES = 16
@@ -92,8 +91,7 @@ def _spread(part: Part, columns: Columns, sources: int) -> Iterator[Record]:
 def _can_jump(path: Path) -> bool:
     if kind_of(path) != "json" or compression_of(path) or is_json_array(path):
         return False
-    with path.open("rb") as file:
-        return detect_encoding(file.read(4)) == "utf-8-sig"
+    return encoding_of(path).startswith("utf-8")
 
 
 def _lines_across(path: Path, count: int) -> list[Record]:

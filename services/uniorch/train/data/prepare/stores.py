@@ -62,9 +62,12 @@ class Stores:
         """Characters stand in for bytes, so within a compressed file the progress runs ahead, and then waits."""
         for path in map(Path, part.files):
             end = self._read_bytes + path.stat().st_size
+            record = None
             for record in read_records(path, columns, counts):
                 self._read_bytes = min(end, self._read_bytes + record.size)
                 yield record
+            if record is None:
+                counts.empty_files += 1
             self._read_bytes = end
 
     def _epochs(self) -> Iterator[tuple[str, Epoch]]:

@@ -90,7 +90,10 @@ def _json_lines(path: Path) -> Iterator[Record]:
 
 def _json_object(line: str) -> dict[str, Any]:
     if not line.startswith("{"):
-        raise RowError('expected one JSON object per line, such as {"text": "..."}, or one array of such objects')
+        raise RowError(
+            f'expected one JSON object per line, such as {{"text": "..."}}, or one array of them, found {line!r:.40}; '
+            "remove comments, ``` lines and all else that is no row"
+        )
     try:
         return json.loads(line)
     except json.JSONDecodeError as error:
@@ -106,6 +109,7 @@ def _array_items(path: Path) -> Iterator[Record]:
     decoder = json.JSONDecoder()
     with streams.open_text(path) as file:
         text = file.read(_BLOCK_CHARACTERS)
+        streams.check_decoded(path, 1, text)
         line, number, start = 1, 1, text.index("[") + 1
         while True:
             start = _BETWEEN_ITEMS.match(text, start).end()  # type: ignore[union-attr]
@@ -114,11 +118,11 @@ def _array_items(path: Path) -> Iterator[Record]:
             try:
                 item, end = decoder.raw_decode(text, start)
             except (ValueError, RecursionError) as error:
-                streams.check_decoded(path, line, text)
                 pending = len(text) - start
                 if pending < streams.MAX_ROW_CHARACTERS and (more := file.read(max(pending, 4 * _BLOCK_CHARACTERS))):
                     line += text.count("\n", 0, start)
                     text, start = text[start:] + more, 0
+                    streams.check_decoded(path, line, text)
                     continue
                 raise InputError(
                     f"{path}:{line + getattr(error, 'lineno', 1) - 1}: row {number} is not valid JSON "

@@ -27,6 +27,9 @@ def sheet_rows(path: Path, columns: Columns, counts: Counts) -> Iterator[tuple[i
     lines = streams.lines(path)
     first_lines = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
     skipped, separator = _find_header(first_lines, columns)
+    for line, title in enumerate(first_lines[:skipped], start=1):
+        if title.startswith("```"):
+            raise InputError(f"{path}:{line}: this starts a Markdown block; remove the ``` lines around the table")
     counts.heading_rows += sum(not _is_padding(line) for line in first_lines[:skipped])
     reader = csv.reader(
         itertools.chain(first_lines[skipped:], lines),
