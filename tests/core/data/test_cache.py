@@ -75,6 +75,7 @@ def test_the_entry_used_longest_ago_goes_but_none_in_use(tmp_path, monkeypatch):
 
 HIT = """
 import json, subprocess, sys
+import uniorch.cli.fleet.serve, uniorch.hhem.head, uniorch.sdk
 from uniorch.cli.main import app
 subprocess.Popen = None
 app(["data", sys.argv[1], "--json"], standalone_mode=False)

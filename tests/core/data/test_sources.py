@@ -29,7 +29,7 @@ def listed(folder, names, data, field="data"):
 @pytest.mark.parametrize(
     ("names", "data", "expected"),
     [
-        ("b.csv a.jsonl.gz c/d.txt README.md .x.txt run/.uniorch-lock run/plan.json", ".", ("a.jsonl.gz b.csv c/d.txt", "")),
+        ("b.csv a.txt.gz c/d.txt README.md .x.txt run/.uniorch-lock run/a.json", ".", ("a.txt.gz b.csv c/d.txt", "")),
         ("d/test.csv d/train-1.csv d/train-0.csv d/a.png", "d", ("d/train-0.csv d/train-1.csv", "d/a.png d/test.csv")),
         ("d/train/a.csv d/dev/a.csv", {"path": "d", "split": "validation"}, ("d/dev/a.csv", "d/train/a.csv")),
         ("d/a.csv d/extra.csv", {"path": "d", "split": "extra"}, ("d/extra.csv", "d/a.csv")),

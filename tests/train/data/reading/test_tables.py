@@ -1,9 +1,11 @@
 """Sheets, arrays, Parquet and compressed files give the rows that JSON Lines would."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -55,7 +57,10 @@ def test_a_file_as_it_is_saved(tmp_path, name):
     assert read(tmp_path, name, FILES[name]) == ROWS
 
 
-@pytest.mark.parametrize(("suffix", "compress"), [(".gz", gzip.compress), (".ZST", zstandard.compress)])
+@pytest.mark.parametrize(
+    ("suffix", "compress"),
+    [(".gz", gzip.compress), (".ZST", zstandard.compress), (".bz2", bz2.compress), (".xz", lzma.compress)],
+)
 def test_compressed_files_are_read_whole_or_refused(tmp_path, suffix, compress):
     for name in ("unicode-text.tsv", "a.csv", "a [1]::b#.jsonl", "array.json"):
         content = FILES[name]
