@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
@@ -27,15 +26,6 @@ _PASTED_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \xa0]+", re.MULTILINE)
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
-def detect_encoding(start: bytes) -> str:
-    """The encoding that a file's first bytes announce; UTF-8 where they announce none."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return "utf-8-sig"
-
-
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
     """Turns a failure to open or read ``path`` into an input error."""
@@ -55,7 +45,7 @@ def read_text(path: Path, limit_bytes: int = MAX_DOCUMENT_BYTES) -> str:
     if len(raw) > limit_bytes:
         raise InputError(f"{path}: larger than the limit of {limit_bytes >> 20} MiB; is this the right file?")
     try:
-        return raw.decode(detect_encoding(raw))
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError:
         return raw.decode("cp1252", errors="replace")
 
