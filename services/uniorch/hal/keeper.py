@@ -23,7 +23,7 @@ from typing import Any
 
 import psutil
 
-from uniorch.core.fabric.namespaces import enter
+from uniorch.core.host.namespaces import enter
 from uniorch.hal.throttle import Throttle, throttle
 
 GRACE_SECONDS = 3.0

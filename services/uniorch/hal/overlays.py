@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import grpc
 
 from uniorch.core.errors import InputError, UniOrchError, suggest
-from uniorch.core.fabric.namespaces import OVERLAY_INTERFACE, inside
+from uniorch.core.host.namespaces import OVERLAY_INTERFACE, inside
 from uniorch.core.host.network import INTERFACE_SETTING, listen
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.rpc.convert import from_message, to_message

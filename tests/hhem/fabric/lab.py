@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.rigs import namespaces
 from tests.needs import need
 from tests.support.commands import wait_for
-from uniorch.core.fabric.namespaces import inside
+from uniorch.core.host.namespaces import inside
 
 ADDRESSES = {"spine": "10.0.0.1", "leaf1": "10.0.0.11", "leaf2": "10.0.0.12"}
 LEAVES = ("leaf1", "leaf2")

@@ -1,6 +1,6 @@
 """What a fabric driver implements: one node's part of the teams' networks, and what the node reports.
 
-``file`` is the fabric file, and ``namespaces`` makes network namespaces. It imports only the core.
+``file`` is the fabric file. It imports only the core.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from uniorch.core.errors import UniOrchError
-from uniorch.core.fabric.namespaces import Namespace, inside
+from uniorch.core.host.namespaces import Namespace, inside
 
 COMMAND_SECONDS = 15.0
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from uniorch.builtin.frr.commands import COMMAND_SECONDS, program
 from uniorch.core.errors import UniOrchError
-from uniorch.core.fabric.namespaces import Namespace, inside
+from uniorch.core.host.namespaces import Namespace, inside
 
 GRACE_SECONDS = 3.0
 

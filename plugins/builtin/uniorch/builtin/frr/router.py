@@ -20,7 +20,7 @@ from uniorch.builtin.frr.commands import Changes, run
 from uniorch.builtin.frr.daemon import Daemon, frr_user
 from uniorch.core.errors import UniOrchError
 from uniorch.core.fabric import NodePlan, Route, Session
-from uniorch.core.fabric.namespaces import Namespace
+from uniorch.core.host.namespaces import Namespace
 
 # Not the state folder, which FRR's user may not enter.
 RUNTIME_FOLDER = "/run"

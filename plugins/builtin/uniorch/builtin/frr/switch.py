@@ -14,7 +14,7 @@ from typing import Any
 
 from uniorch.builtin.frr.commands import Changes, listing, run
 from uniorch.core.fabric import Attachment, NodePlan, Overlay
-from uniorch.core.fabric.namespaces import OVERLAY_INTERFACE, Namespace
+from uniorch.core.host.namespaces import OVERLAY_INTERFACE, Namespace
 
 Link = Mapping[str, Any]
 

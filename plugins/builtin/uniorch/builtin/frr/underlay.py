@@ -9,7 +9,7 @@ from collections.abc import Collection
 from uniorch.builtin.frr.commands import listing
 from uniorch.core.errors import UniOrchError
 from uniorch.core.fabric import NodePlan
-from uniorch.core.fabric.namespaces import Namespace
+from uniorch.core.host.namespaces import Namespace
 
 _IP_MTU = 14
 
