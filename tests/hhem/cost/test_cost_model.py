@@ -16,7 +16,7 @@ from tests.support.jobs import CONFIGS, make_model
 from uniorch.core.errors import InputError
 from uniorch.core.family import model_families
 from uniorch.core.formats.layer_times import LayerTiming
-from uniorch.core.job import Job
+from uniorch.core.job import Job, Lengths
 from uniorch.core.plan import Replica, Stage
 from uniorch.hhem.cost import operators
 from uniorch.hhem.cost.factors import FactorFile, Factors, chip_key
@@ -62,7 +62,8 @@ def test_flops_and_saved_activations_are_those_of_the_real_model(tmp_path, kind)
     with FlopCounterMode(display=False) as counter:
         model(tokens, use_cache=False)
     counted = sum(flops for op, flops in counter.get_flop_counts()["Global"].items() if op.__name__ in ("mm", "addmm"))
-    work = operators.MicrobatchSpec(shape, 32, 2, 1, 4, frozen=False)
+    lengths = Lengths(mean_tokens=32, mean_squared_tokens=32**2, mean_targets=32, most_tokens=32)
+    work = operators.MicrobatchSpec(shape, lengths, 2, 1, 4, frozen=False)
     every = [*operators.layer_operators(work)] * shape.layers + [*operators.head_operators(work)]
     assert sum(each.flops for each in every if each.kind == "matmul") == counted
 

@@ -67,6 +67,8 @@ def tune(cost: CostModel, open_rows: Sequence[Row], *, split: bool, thorough: bo
     all_shares = [speeds]
     if len(open_rows) > 1:
         all_shares.append([_free_bytes(cost, row, sharers) for row in open_rows])
+        if cost.shape and cost.job.layout is not None:
+            all_shares.append([_most_state(cost, row, sharers) for row in open_rows])
     divisions = [Counter[str](), sharers] if sharers else [Counter[str]()]
     for shares, division in itertools.product(all_shares, divisions):
         shared = [_with_share(row, share) for row, share in zip(open_rows, shares, strict=True)]
@@ -172,6 +174,16 @@ def _free_bytes(cost: CostModel, row: Row, sharers: Counter[str]) -> float:
             for i, spread in enumerate(row.spreads)
         ),
     )
+
+
+def _most_state(cost: CostModel, row: Row, sharers: Counter[str]) -> float:
+    """The largest part of the optimizer state that one replica can keep. With its cuts given, one stage limits it."""
+    lean, parts = leanest(cost, row.replica), []
+    for position, spread in enumerate(row.spreads):
+        without, with_all = (cost.memory(lean, position, part).total_bytes for part in (0, 1))
+        budget = spread.memory_bytes / max(1, sharers[spread.first.memory_pool])
+        parts.append((budget - without) / max(1, with_all - without))
+    return max(1e-9, min(parts))
 
 
 def _with_share(row: Row, share: float) -> Row:
