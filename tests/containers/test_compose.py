@@ -115,8 +115,13 @@ def test_a_job_spans_unequal_containers_and_outlives_a_restart_of_the_head_and_a
     for name in (*HEAD, *AGENTS):
         assert set(podman("top", container(name), "huser").split()[1:]) == {"10001"}
 
+    # A killed agent takes along the reports that it has not passed on yet, so the job is held until there are none.
+    gate.with_suffix(".shut").touch()
+    assert wait_for(gate.with_suffix(".reached").exists)
+    assert wait_for(lambda: int(podman("logs", "client").split()[-1]) == len(read_metrics(output)))
     podman("kill", container("fast"))
     gate.unlink()
+    gate.with_suffix(".shut").unlink()
     assert podman("wait", "client", timeout=300).strip() == "0", podman("logs", "client", with_errors=True)
     *steps, seen = map(json.loads, podman("logs", "client").splitlines())
     job, waiting = seen["jobs"]

@@ -53,6 +53,9 @@ def regression(width=16, batch_norm=False, loader_workers=0, daemon_pids=None, b
             assert len(list(loader)) == 4
         if gate and Path(gate).exists():  # While the file is there, the job crawls, so that a test can disturb it.
             time.sleep(0.5)
+            while Path(gate).with_suffix(".shut").exists():
+                Path(gate).with_suffix(".reached").touch()
+                time.sleep(0.1)
         if broken:
             raise ZeroDivisionError("a fault in the user's code")
         return squared_error(model, batch)

@@ -60,10 +60,10 @@ def test_t11_a_failed_save_keeps_the_checkpoint_before(tmp_path):
 
 
 def see_another_folder(rank):
-    from uniorch.train import session
+    from uniorch.train import claim
 
     if rank == 1:
-        session.OutputFolder = lambda path: OutputFolder(path.with_name("local-disk"))
+        claim.OutputFolder = lambda path: OutputFolder(path.with_name("local-disk"))
 
 
 def test_t11_an_unshared_folder_is_refused_before_the_first_step(tmp_path):
