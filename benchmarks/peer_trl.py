@@ -48,7 +48,7 @@ def main():
         output_dir=str(options.output / "trl"),
         use_cpu=True,
         bf16=False,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         optim="adamw_torch_fused",
         learning_rate=1e-4,
         max_steps=steps,

@@ -223,6 +223,10 @@ class Lengths(Settings):
     mean_targets: Annotated[Real, Field(ge=0, le=1 << 20)]
     most_tokens: Count
 
+    @property
+    def ragged(self) -> bool:
+        return self.mean_tokens < 0.95 * self.most_tokens
+
 
 class Job(JobFile):
     """A job whose paths are absolute. ``source`` names its file in error messages.

@@ -72,6 +72,13 @@ def test_shares_of_the_cost_follow_the_speeds_more_finely_than_whole_samples():
     assert shares != job.samples
 
 
+def test_the_planned_speeds_give_the_shares_until_a_second_step_has_been_read():
+    job = Simulation([{"samples": count, "stages": [{"devices": [f"n/{at}"]}]} for at, count in enumerate((17, 15))])
+    job.run(1, [1.1, 1])
+    assert job.pending.samples == (17, 15)
+    assert job.pending.shares == pytest.approx((16, 16), rel=0.02)
+
+
 def test_a_move_on_two_misleading_readings_is_corrected_despite_noise():
     job = Simulation({"dp": 2})
     for step in range(12):

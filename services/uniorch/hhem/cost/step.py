@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 from uniorch.core.plan import Replica, StepBreakdown, bucket_elements
 from uniorch.hhem.cost.batch_split import split_evenly
@@ -24,6 +24,8 @@ MIN_EXPOSED_REDUCTION = 0.15
 UPDATE_PASSES = 8
 # Agreeing on the loss, and the Python of the training loop, take about as long as this many small operators.
 STEP_KERNELS = 150
+# With this many ragged rows for each replica, dealing them by cost leaves this part of what rounding would lose.
+MIN_SAMPLES_TO_LEVEL, ROUNDING_LEFT = 4, 0.15
 
 
 @dataclass(frozen=True)
@@ -95,10 +97,12 @@ def estimate_step(cost: CostModel, rows: Sequence[Row], fractions: Sequence[floa
     traffic, link = gradient_traffic(cost, rows)
     slowest = StepBreakdown()
     reduced = spreading = updating = 0.0
+    passes = []
     for index, (row, fraction) in enumerate(zip(rows, fractions or optimizer_fractions(rows), strict=True)):
         replica, depth = row.replica, len(row.replica.stages)
         count, times = replica.microbatch_count(replica.samples), cost.stage_times(replica, replica.samples)
         seconds, pace = pipeline_seconds(times, count, replica.interleave) if count else (0.0, 0)
+        passes.append(seconds)
         if seconds > slowest.total_seconds:
             busy, tensor = count * (times[pace].forward + times[pace].backward), count * times[pace].tensor
             waiting = min(seconds - busy, count * waiting_for_transfers(times, pace, replica.interleave))
@@ -111,10 +115,23 @@ def estimate_step(cost: CostModel, rows: Sequence[Row], fractions: Sequence[floa
             ahead += time.backward / replica.interleave  # A later stage ends that much sooner than the first.
             reduced, spreading = max(reduced, reduce), max(spreading, broadcast)
             updating = max(updating, _update_seconds(cost, replica, position, depth, fraction))
+    if levelled := _levelled_seconds(cost, rows, passes):
+        slowest = StepBreakdown(*(part * levelled / slowest.total_seconds for part in astuple(slowest)))
     late = slowest.total_seconds * JITTER * math.sqrt(2 * math.log(sum(row.copies for row in rows)))
     return StepEstimate(
         replace(slowest, straggler_seconds=late, gradient_seconds=reduced + spreading, update_seconds=updating), link
     )
+
+
+def _levelled_seconds(cost: CostModel, rows: Sequence[Row], passes: Sequence[float]) -> float | None:
+    """The passes' time where ragged rows make up for the rounding of a split to whole samples; None elsewhere."""
+    batch, replicas = cost.job.global_batch_size, sum(row.copies for row in rows)
+    if cost.job.layout or not cost.lengths.ragged or not 1 < replicas <= batch / MIN_SAMPLES_TO_LEVEL or 0 in passes:
+        return None
+    speeds = [row.replica.samples / seconds for row, seconds in zip(rows, passes, strict=True)]
+    levelled = batch / sum(row.copies * speed for row, speed in zip(rows, speeds, strict=True))
+    only_rounded = all(abs(row.replica.samples - levelled * speed) < 1 for row, speed in zip(rows, speeds, strict=True))
+    return levelled + ROUNDING_LEFT * (max(passes) - levelled) if only_rounded else None
 
 
 def _update_seconds(cost: CostModel, replica: Replica, position: int, depth: int, fraction: float) -> float:

@@ -49,12 +49,12 @@ class Balancer:
         self._traffic = MedianFilter(plan.breakdown.gradient_seconds)
         # A sample's cost against the one that was planned for.
         self._fill = MedianFilter(1.0)
-        self._ragged = cost.lengths.mean_tokens < 0.95 * cost.lengths.most_tokens
         self._operator_shares: dict[int, tuple[float, ...]] = {}
         self._samples, self._sent = plan.samples, Directive(plan.samples, plan.step_seconds)
         self._steps = self._readings = self._probed_at = self._unequal_steps = 0
         self._settled_at = 0
         self._considered = [[1.0] * len(replica.stages) for replica in plan.replicas]
+        self._planned_shares = self._shares(plan.samples)
 
     def observe(self, report: StepReport) -> None:
         self._steps += 1
@@ -80,9 +80,12 @@ class Balancer:
             samples = self._samples = self._next_split()
             if self._steps - self._probed_at >= PROBE_EVERY_STEPS:
                 samples, self._probed_at = _with_probes(samples), self._steps
-            shares = self._shares(samples) if samples == self._samples and self._readings >= 2 else samples
+            if self._readings < 2:
+                shares = self._planned_shares if samples == self.plan.samples else samples
+            else:
+                shares = self._shares(samples) if samples == self._samples else samples
         passes = self._slowest(samples)
-        if shares and self._ragged:
+        if shares and self._cost.lengths.ragged:
             passes = max(self._seconds(i, n) * shares[i] / n for i, n in enumerate(samples) if n)
         directive = Directive(samples, passes + self._overhead.value, shares=shares)
         before, now = (np.array([each.predicted_step_seconds, *each.shares]) for each in (self._sent, directive))

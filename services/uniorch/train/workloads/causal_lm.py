@@ -47,8 +47,8 @@ class LanguageModelWorkload:
         self._batching = next(way for way in allowed[0] if all(way in ways for ways in allowed))
         for stage in self._stages:
             set_packing(stage.model, enabled=self._batching == "packed")
-        name, lengths = type(self._stages[0].model).__name__, self.dataset.lengths
-        if layout.rank == 0 and self._batching != "packed" and lengths.mean_tokens < 0.95 * lengths.most_tokens:
+        name = type(self._stages[0].model).__name__
+        if layout.rank == 0 and self._batching != "packed" and self.dataset.lengths.ragged:
             how = "are padded" if self._batching == "padded" else "run one at a time"
             log.warning("packed rows would affect each other in %s, so they %s", name, how)
         if layout.reports_loss and not layout.replica_index and not self._stages[-1].chunks_logits:
