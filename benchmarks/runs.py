@@ -153,8 +153,9 @@ def watch(
     looked_at = 0.0
     try:
         while process.poll() is None:
-            time.sleep(min([0.05, *(each.tick() for each in throttles)]))
-            if time.monotonic() - looked_at < 0.05:
+            pause = 0.5 if run.rows else 0.05  # Looking takes time from the workers, where they have all the cores.
+            time.sleep(min([pause, *(each.tick() for each in throttles)]))
+            if time.monotonic() - looked_at < pause:
                 continue
             looked_at = time.monotonic()
             with suppress(OSError, ValueError, psutil.Error):
