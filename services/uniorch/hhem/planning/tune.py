@@ -73,7 +73,7 @@ def tune(cost: CostModel, open_rows: Sequence[Row], *, split: bool, thorough: bo
     for shares, division in itertools.product(all_shares, divisions):
         shared = [_with_share(row, share) for row, share in zip(open_rows, shares, strict=True)]
         rooms = [
-            Room([s.memory_bytes / max(1, division[s.first.memory_pool]) for s in row.spreads], fraction)
+            Room(_budgets(row, division), fraction)
             for row, fraction in zip(shared, optimizer_fractions(shared), strict=True)
         ]
         rows = _fit_rows(cost, shared, rooms, split=split, thorough=thorough)
@@ -161,6 +161,11 @@ def _speed(cost: CostModel, row: Row) -> float:
     return sum(1 / cost.sample_seconds(stage.devices, stage.precision, 1) for stage in row.replica.stages)
 
 
+def _budgets(row: Row, sharers: Counter[str]) -> list[float]:
+    """For each stage, the bytes that one device has if those that share memory take equal parts."""
+    return [spread.memory_bytes / max(1, sharers[spread.first.memory_pool]) for spread in row.spreads]
+
+
 def _free_bytes(cost: CostModel, row: Row, sharers: Counter[str]) -> float:
     """What one replica's devices have left after weights, gradients and the runtime."""
     if cost.shape is None:
@@ -169,9 +174,8 @@ def _free_bytes(cost: CostModel, row: Row, sharers: Counter[str]) -> float:
     return max(
         1.0,
         sum(
-            spread.degree
-            * (spread.memory_bytes / max(1, sharers[spread.first.memory_pool]) - cost.memory(lean, i, 0).total_bytes)
-            for i, spread in enumerate(row.spreads)
+            row.spreads[position].degree * (budget - cost.memory(lean, position, 0).total_bytes)
+            for position, budget in enumerate(_budgets(row, sharers))
         ),
     )
 
@@ -179,9 +183,8 @@ def _free_bytes(cost: CostModel, row: Row, sharers: Counter[str]) -> float:
 def _most_state(cost: CostModel, row: Row, sharers: Counter[str]) -> float:
     """The largest part of the optimizer state that one replica can keep. With its cuts given, one stage limits it."""
     lean, parts = leanest(cost, row.replica), []
-    for position, spread in enumerate(row.spreads):
+    for position, budget in enumerate(_budgets(row, sharers)):
         without, with_all = (cost.memory(lean, position, part).total_bytes for part in (0, 1))
-        budget = spread.memory_bytes / max(1, sharers[spread.first.memory_pool])
         parts.append((budget - without) / max(1, with_all - without))
     return max(1e-9, min(parts))
 
