@@ -61,7 +61,7 @@ def test_a_real_tokenizer_and_template(tmp_path):
     [chat] = samples(write_rows(tmp_path / "a.jsonl", [{"messages": CHAT}]), tokenizer=model)
     assert chat.input_ids.tolist() == tokenizer.apply_chat_template(CHAT)["input_ids"]
     assert targets(chat, tokenizer) == "yes<|im_end|>\nno<|im_end|>\n"
-    text = "The quick brown fox, again and again.\n\n" * 3000
+    text = "The quick brown fox, again and again.\n\n" * 20000
     (tmp_path / "b.txt").write_text(text)
     found = samples(tmp_path / "b.txt", tokenizer=model, sequence_length=100)
     packed = [token for sample in found for token in sample.input_ids]
@@ -99,4 +99,4 @@ def test_ten_times_the_data_needs_no_more_memory(tmp_path):
         settings = json.dumps(data_settings(tmp_path, path))
         return int(subprocess.check_output([sys.executable, "-c", PEAK, settings, str(count)]))
 
-    assert peak_kib(12_000) - peak_kib(1_200) < 8192  # The larger file is 31 MB, and its tokens 25 MB.
+    assert peak_kib(30_000) - peak_kib(3_000) < 8192  # The larger file is 77 MB, and its tokens 61 MB.

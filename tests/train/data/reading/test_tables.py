@@ -66,7 +66,7 @@ def test_compressed_files_are_read_whole_or_refused(tmp_path, suffix, compress):
         content = FILES[name]
         assert read(tmp_path, name + suffix, compress(content[:40]) + compress(content[40:])) == ROWS
     assert read(tmp_path, f"a.txt{suffix}", compress(b"one\r\ntwo")) == [TextRow("one\ntwo")]
-    long = "".join(f'{{"text": "{number**3}"}}\n' for number in range(8000)).encode()
+    long = "".join(f'{{"text": "{number**3}"}}\n' for number in range(40_000)).encode()
     for name in ("cut.jsonl", "cut.txt"):
         with pytest.raises(InputError, match=rf"{name}.*cannot be read"):
             read(tmp_path, name + suffix, compress(long)[:-2000])
