@@ -28,6 +28,13 @@ class Sharding(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SHARDING_AUTO: _ClassVar[Sharding]
     SHARDING_OPTIMIZER: _ClassVar[Sharding]
     SHARDING_FULL: _ClassVar[Sharding]
+
+class Recovery(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    RECOVERY_UNSPECIFIED: _ClassVar[Recovery]
+    RECOVERY_AUTO: _ClassVar[Recovery]
+    RECOVERY_PEERS: _ClassVar[Recovery]
+    RECOVERY_CHECKPOINT: _ClassVar[Recovery]
 PRECISION_UNSPECIFIED: Precision
 PRECISION_AUTO: Precision
 PRECISION_FP32: Precision
@@ -41,6 +48,10 @@ SHARDING_UNSPECIFIED: Sharding
 SHARDING_AUTO: Sharding
 SHARDING_OPTIMIZER: Sharding
 SHARDING_FULL: Sharding
+RECOVERY_UNSPECIFIED: Recovery
+RECOVERY_AUTO: Recovery
+RECOVERY_PEERS: Recovery
+RECOVERY_CHECKPOINT: Recovery
 
 class Optimizer(_message.Message):
     __slots__ = ("name", "lr", "weight_decay", "max_grad_norm", "schedule", "warmup_steps", "min_lr", "betas", "eps", "momentum")
@@ -230,7 +241,7 @@ class DataSource(_message.Message):
     def __init__(self, path: _Optional[str] = ..., split: _Optional[str] = ..., subset: _Optional[str] = ..., revision: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[DataSource.Column, _Mapping]]] = ..., weight: _Optional[float] = ...) -> None: ...
 
 class JobSpec(_message.Message):
-    __slots__ = ("source", "name", "model", "tokenizer", "factory", "factory_args", "data", "eval_data", "eval_every", "sequence_length", "global_batch_size", "microbatch_size", "steps", "seed", "shuffle", "precision", "recompute", "checkpoint_every", "keep_checkpoints", "tensorboard", "optimizer", "lora", "replica_layout", "even_layout", "layer_times", "scheduling", "lengths", "data_sources", "eval_data_sources", "epochs", "eval_fraction", "chat_template", "compile", "trace_steps", "sharding", "outline")
+    __slots__ = ("source", "name", "model", "tokenizer", "factory", "factory_args", "data", "eval_data", "eval_every", "sequence_length", "global_batch_size", "microbatch_size", "steps", "seed", "shuffle", "precision", "recompute", "checkpoint_every", "keep_checkpoints", "tensorboard", "optimizer", "lora", "replica_layout", "even_layout", "layer_times", "scheduling", "lengths", "data_sources", "eval_data_sources", "epochs", "eval_fraction", "chat_template", "compile", "trace_steps", "sharding", "outline", "recovery", "checkpoint_minutes")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -267,6 +278,8 @@ class JobSpec(_message.Message):
     TRACE_STEPS_FIELD_NUMBER: _ClassVar[int]
     SHARDING_FIELD_NUMBER: _ClassVar[int]
     OUTLINE_FIELD_NUMBER: _ClassVar[int]
+    RECOVERY_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_MINUTES_FIELD_NUMBER: _ClassVar[int]
     source: str
     name: str
     model: str
@@ -303,4 +316,6 @@ class JobSpec(_message.Message):
     trace_steps: int
     sharding: Sharding
     outline: str
-    def __init__(self, source: _Optional[str] = ..., name: _Optional[str] = ..., model: _Optional[str] = ..., tokenizer: _Optional[str] = ..., factory: _Optional[str] = ..., factory_args: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., data: _Optional[str] = ..., eval_data: _Optional[str] = ..., eval_every: _Optional[int] = ..., sequence_length: _Optional[int] = ..., global_batch_size: _Optional[int] = ..., microbatch_size: _Optional[int] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., precision: _Optional[_Union[Precision, str]] = ..., recompute: _Optional[_Union[Recompute, str]] = ..., checkpoint_every: _Optional[int] = ..., keep_checkpoints: _Optional[int] = ..., tensorboard: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., lora: _Optional[_Union[Lora, _Mapping]] = ..., replica_layout: _Optional[_Iterable[_Union[ReplicaLayout, _Mapping]]] = ..., even_layout: _Optional[_Union[EvenLayout, _Mapping]] = ..., layer_times: _Optional[str] = ..., scheduling: _Optional[_Union[Scheduling, _Mapping]] = ..., lengths: _Optional[_Union[Lengths, _Mapping]] = ..., data_sources: _Optional[_Iterable[_Union[DataSource, _Mapping]]] = ..., eval_data_sources: _Optional[_Iterable[_Union[DataSource, _Mapping]]] = ..., epochs: _Optional[float] = ..., eval_fraction: _Optional[float] = ..., chat_template: _Optional[str] = ..., compile: bool = ..., trace_steps: _Optional[int] = ..., sharding: _Optional[_Union[Sharding, str]] = ..., outline: _Optional[str] = ...) -> None: ...
+    recovery: Recovery
+    checkpoint_minutes: float
+    def __init__(self, source: _Optional[str] = ..., name: _Optional[str] = ..., model: _Optional[str] = ..., tokenizer: _Optional[str] = ..., factory: _Optional[str] = ..., factory_args: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., data: _Optional[str] = ..., eval_data: _Optional[str] = ..., eval_every: _Optional[int] = ..., sequence_length: _Optional[int] = ..., global_batch_size: _Optional[int] = ..., microbatch_size: _Optional[int] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., precision: _Optional[_Union[Precision, str]] = ..., recompute: _Optional[_Union[Recompute, str]] = ..., checkpoint_every: _Optional[int] = ..., keep_checkpoints: _Optional[int] = ..., tensorboard: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., lora: _Optional[_Union[Lora, _Mapping]] = ..., replica_layout: _Optional[_Iterable[_Union[ReplicaLayout, _Mapping]]] = ..., even_layout: _Optional[_Union[EvenLayout, _Mapping]] = ..., layer_times: _Optional[str] = ..., scheduling: _Optional[_Union[Scheduling, _Mapping]] = ..., lengths: _Optional[_Union[Lengths, _Mapping]] = ..., data_sources: _Optional[_Iterable[_Union[DataSource, _Mapping]]] = ..., eval_data_sources: _Optional[_Iterable[_Union[DataSource, _Mapping]]] = ..., epochs: _Optional[float] = ..., eval_fraction: _Optional[float] = ..., chat_template: _Optional[str] = ..., compile: bool = ..., trace_steps: _Optional[int] = ..., sharding: _Optional[_Union[Sharding, str]] = ..., outline: _Optional[str] = ..., recovery: _Optional[_Union[Recovery, str]] = ..., checkpoint_minutes: _Optional[float] = ...) -> None: ...

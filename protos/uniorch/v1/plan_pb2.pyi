@@ -163,7 +163,7 @@ class LeftOut(_message.Message):
     def __init__(self, device: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class StepBreakdown(_message.Message):
-    __slots__ = ("compute_seconds", "tensor_parallel_seconds", "transfer_seconds", "bubble_seconds", "gradient_seconds", "update_seconds", "straggler_seconds")
+    __slots__ = ("compute_seconds", "tensor_parallel_seconds", "transfer_seconds", "bubble_seconds", "gradient_seconds", "update_seconds", "straggler_seconds", "mirror_seconds")
     COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TENSOR_PARALLEL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -171,6 +171,7 @@ class StepBreakdown(_message.Message):
     GRADIENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     UPDATE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STRAGGLER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MIRROR_SECONDS_FIELD_NUMBER: _ClassVar[int]
     compute_seconds: float
     tensor_parallel_seconds: float
     transfer_seconds: float
@@ -178,7 +179,8 @@ class StepBreakdown(_message.Message):
     gradient_seconds: float
     update_seconds: float
     straggler_seconds: float
-    def __init__(self, compute_seconds: _Optional[float] = ..., tensor_parallel_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., bubble_seconds: _Optional[float] = ..., gradient_seconds: _Optional[float] = ..., update_seconds: _Optional[float] = ..., straggler_seconds: _Optional[float] = ...) -> None: ...
+    mirror_seconds: float
+    def __init__(self, compute_seconds: _Optional[float] = ..., tensor_parallel_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., bubble_seconds: _Optional[float] = ..., gradient_seconds: _Optional[float] = ..., update_seconds: _Optional[float] = ..., straggler_seconds: _Optional[float] = ..., mirror_seconds: _Optional[float] = ...) -> None: ...
 
 class Alternative(_message.Message):
     __slots__ = ("name", "step_seconds")
@@ -242,8 +244,20 @@ class Uncertainty(_message.Message):
     doubts: _containers.RepeatedCompositeFieldContainer[Doubt]
     def __init__(self, low_seconds: _Optional[float] = ..., high_seconds: _Optional[float] = ..., doubts: _Optional[_Iterable[_Union[Doubt, _Mapping]]] = ...) -> None: ...
 
+class RecoveryChoice(_message.Message):
+    __slots__ = ("reason", "memory_bytes", "traffic_bytes", "checkpoint_step_seconds")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TRAFFIC_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    memory_bytes: int
+    traffic_bytes: int
+    checkpoint_step_seconds: float
+    def __init__(self, reason: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., traffic_bytes: _Optional[int] = ..., checkpoint_step_seconds: _Optional[float] = ...) -> None: ...
+
 class Plan(_message.Message):
-    __slots__ = ("replicas", "devices", "step_seconds", "tokens_per_second", "adaptive", "left_out", "breakdown", "best_single_type", "even_split", "affinities", "network_source", "sample_cost", "in_bf16", "sharding", "model", "uncertainty")
+    __slots__ = ("replicas", "devices", "step_seconds", "tokens_per_second", "adaptive", "left_out", "breakdown", "best_single_type", "even_split", "affinities", "network_source", "sample_cost", "in_bf16", "sharding", "model", "uncertainty", "recovery", "mirrors", "recovery_choice")
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -260,6 +274,9 @@ class Plan(_message.Message):
     SHARDING_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     UNCERTAINTY_FIELD_NUMBER: _ClassVar[int]
+    RECOVERY_FIELD_NUMBER: _ClassVar[int]
+    MIRRORS_FIELD_NUMBER: _ClassVar[int]
+    RECOVERY_CHOICE_FIELD_NUMBER: _ClassVar[int]
     replicas: _containers.RepeatedCompositeFieldContainer[Replica]
     devices: _containers.RepeatedCompositeFieldContainer[Device]
     step_seconds: float
@@ -276,4 +293,7 @@ class Plan(_message.Message):
     sharding: _job_pb2.Sharding
     model: ModelSize
     uncertainty: Uncertainty
-    def __init__(self, replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., step_seconds: _Optional[float] = ..., tokens_per_second: _Optional[float] = ..., adaptive: bool = ..., left_out: _Optional[_Iterable[_Union[LeftOut, _Mapping]]] = ..., breakdown: _Optional[_Union[StepBreakdown, _Mapping]] = ..., best_single_type: _Optional[_Union[Alternative, _Mapping]] = ..., even_split: _Optional[_Union[Alternative, _Mapping]] = ..., affinities: _Optional[_Iterable[_Union[Affinity, _Mapping]]] = ..., network_source: _Optional[_Union[Source, str]] = ..., sample_cost: _Optional[_Union[SampleCost, _Mapping]] = ..., in_bf16: _Optional[_Union[Alternative, _Mapping]] = ..., sharding: _Optional[_Union[_job_pb2.Sharding, str]] = ..., model: _Optional[_Union[ModelSize, _Mapping]] = ..., uncertainty: _Optional[_Union[Uncertainty, _Mapping]] = ...) -> None: ...
+    recovery: _job_pb2.Recovery
+    mirrors: _containers.RepeatedScalarFieldContainer[int]
+    recovery_choice: RecoveryChoice
+    def __init__(self, replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., step_seconds: _Optional[float] = ..., tokens_per_second: _Optional[float] = ..., adaptive: bool = ..., left_out: _Optional[_Iterable[_Union[LeftOut, _Mapping]]] = ..., breakdown: _Optional[_Union[StepBreakdown, _Mapping]] = ..., best_single_type: _Optional[_Union[Alternative, _Mapping]] = ..., even_split: _Optional[_Union[Alternative, _Mapping]] = ..., affinities: _Optional[_Iterable[_Union[Affinity, _Mapping]]] = ..., network_source: _Optional[_Union[Source, str]] = ..., sample_cost: _Optional[_Union[SampleCost, _Mapping]] = ..., in_bf16: _Optional[_Union[Alternative, _Mapping]] = ..., sharding: _Optional[_Union[_job_pb2.Sharding, str]] = ..., model: _Optional[_Union[ModelSize, _Mapping]] = ..., uncertainty: _Optional[_Union[Uncertainty, _Mapping]] = ..., recovery: _Optional[_Union[_job_pb2.Recovery, str]] = ..., mirrors: _Optional[_Iterable[int]] = ..., recovery_choice: _Optional[_Union[RecoveryChoice, _Mapping]] = ...) -> None: ...

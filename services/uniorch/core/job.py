@@ -39,6 +39,7 @@ from uniorch.core.resources import Scheduling, Script
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Sharding = Literal["optimizer", "full"]
+Recovery = Literal["peers", "checkpoint"]
 Count = Annotated[Whole, Field(ge=1, le=1 << 20)]
 Steps = Annotated[Whole, Field(ge=0, le=10**9)]
 Fraction = Annotated[Real, Field(ge=0, lt=1)]
@@ -185,8 +186,10 @@ class JobFile(Settings):
     precision: Annotated[Literal["auto", Precision], AnyCase] = "auto"
     recompute: Annotated[Literal["auto", "none", "full"], AnyCase] = "auto"
     sharding: Annotated[Literal["auto", Sharding], AnyCase] = "auto"
+    recovery: Annotated[Literal["auto", Recovery], AnyCase] = "auto"
     compile: bool = False
     checkpoint_every: Steps = 500
+    checkpoint_minutes: Annotated[Real, Field(ge=0, le=10**6)] = 15.0
     keep_checkpoints: Steps = 3
     tensorboard: bool = False
     trace_steps: Annotated[Whole, Field(ge=0, le=20)] = 0
@@ -208,6 +211,8 @@ class JobFile(Settings):
             raise ValueError("compile: does not go with 'factory'; remove it, and call model.compile() in the factory")
         if self.layout is not None and (self.scheduling.devices or self.scheduling.min_devices or self.scheduling.fork):
             raise ValueError("scheduling: a layout decides the devices, so leave out devices, min_devices and fork")
+        if self.recovery == "peers" and self.scheduling.fork:
+            raise ValueError("recovery: the copies of a forked job keep no state for each other; use auto")
         return self
 
     @model_validator(mode="after")
@@ -220,6 +225,11 @@ class JobFile(Settings):
         if any(source.weight != 1 for source in self.sources("eval_data")):
             raise ValueError("eval_data: every held-out sample counts once; remove the weight")
         return self
+
+    @property
+    def checkpoint_seconds(self) -> float:
+        """The time after which a checkpoint is due whatever the step, or 0 for never."""
+        return 60 * self.checkpoint_minutes if self.checkpoint_every else 0.0
 
     def sources(self, field: str) -> tuple[DataSource, ...]:
         """Those of ``data`` or ``eval_data``, in whichever form they were written."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from uniorch.core.cluster import Device, Source
-from uniorch.core.job import Precision, Sharding
+from uniorch.core.job import Precision, Recovery, Sharding
 
 
 def loss_chunk_tokens(*, on_cpu: bool) -> int:
@@ -121,6 +121,7 @@ class StepBreakdown:
     gradient_seconds: float = 0.0
     update_seconds: float = 0.0
     straggler_seconds: float = 0.0
+    mirror_seconds: float = 0.0
 
     @property
     def total_seconds(self) -> float:
@@ -188,12 +189,30 @@ class Uncertainty:
 
 
 @dataclass(frozen=True)
+class RecoveryChoice:
+    """Why a plan has its ``recovery``, and what its mirrors cost.
+
+    The bytes are those of the device that keeps the most for others, and of the one that sends its mirror the most in
+    a step. ``checkpoint_step_seconds`` is the step under ``recovery: checkpoint``. All are 0 without mirrors.
+    """
+
+    reason: str
+    memory_bytes: int = 0
+    traffic_bytes: int = 0
+    checkpoint_step_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
 class Plan:
     """Where and how a job runs, and what that is predicted to take.
 
     ``devices`` is in rank order. An ``adaptive`` plan's samples and layers follow the live timings. ``in_bf16`` is
     the same job with ``precision: bf16``, where it runs in fp32 on CPUs that have that type. With ``sharding`` full,
     the stages' ``optimizer_share`` divides weights and gradients too.
+
+    With ``recovery`` peers, ``mirrors[rank]`` is the rank that keeps a copy of the master weights and moments that
+    ``rank`` owns. It need not hold those layers, and a rank may keep the copies of several ranks, or of none. With
+    ``recovery`` checkpoint, ``mirrors`` is empty.
     """
 
     replicas: tuple[Replica, ...]
@@ -212,6 +231,9 @@ class Plan:
     sharding: Sharding = "optimizer"
     model: ModelSize | None = None
     uncertainty: Uncertainty | None = None
+    recovery: Recovery = "checkpoint"
+    mirrors: tuple[int, ...] = ()
+    recovery_choice: RecoveryChoice | None = None
 
     @property
     def samples(self) -> tuple[int, ...]:
