@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
 
 import torch
 import torch.distributed as dist
@@ -40,7 +40,7 @@ def peers_kept_waiting() -> Iterator[None]:
                 if all_done:
                     return outcome.set_result(None)
         except Exception as error:
-            if not outcome.cancelled():
+            with suppress(InvalidStateError):  # It was cancelled.
                 outcome.set_exception(error)
 
     threading.Thread(target=answer, name="keepalive", daemon=True).start()

@@ -37,8 +37,12 @@ def _parameters_outside(module: nn.Module, skipped: set[nn.Module]) -> set[nn.Pa
 
 
 def call_before(module: Any, action: Callable[[], None]) -> None:
-    """Runs ``action`` before each call of the module. Unlike a hook, it stays outside of what is compiled."""
-    module.__class__ = _with_prologue(module.__class__)
+    """Runs ``action`` before each call of the module, in place of an earlier one.
+
+    Unlike a hook, it stays outside of what is compiled.
+    """
+    if "prologue" not in vars(module):
+        module.__class__ = _with_prologue(module.__class__)
     module.prologue = action
 
 
