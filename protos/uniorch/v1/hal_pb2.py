@@ -18,7 +18,7 @@ from uniorch.v1 import progress_pb2 as uniorch_dot_v1_dot_progress__pb2
 from uniorch.v1 import tccl_pb2 as uniorch_dot_v1_dot_tccl__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14uniorch/v1/hal.proto\x12\nuniorch.v1\x1a\x14uniorch/v1/job.proto\x1a\x15uniorch/v1/plan.proto\x1a\x19uniorch/v1/progress.proto\x1a\x15uniorch/v1/tccl.proto\"\x10\n\x0eGetNodeRequest\"(\n\x15ProfileDevicesRequest\x12\x0f\n\x07refresh\x18\x01 \x01(\x08\"\xa6\x03\n\x13StartWorkersRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\"\n\x03job\x18\x03 \x01(\x0b\x32\x13.uniorch.v1.JobSpecH\x00\x12$\n\x06script\x18\t \x01(\x0b\x32\x12.uniorch.v1.ScriptH\x00\x12\x1e\n\x04plan\x18\x04 \x01(\x0b\x32\x10.uniorch.v1.Plan\x12\x0e\n\x06output\x18\x05 \x01(\t\x12\x0e\n\x06resume\x18\x06 \x01(\x08\x12.\n\x0c\x63ommunicator\x18\x07 \x01(\x0b\x32\x18.uniorch.v1.Communicator\x12\x17\n\x0frendezvous_port\x18\x08 \x01(\x05\x12\x1a\n\x12rendezvous_address\x18\n \x01(\t\x12\x13\n\x0bown_address\x18\x0f \x01(\t\x12\x0c\n\x04team\x18\x0b \x01(\t\x12\x11\n\tunix_user\x18\x0c \x01(\t\x12\x1e\n\x04\x66ork\x18\r \x01(\x0b\x32\x10.uniorch.v1.Fork\x12!\n\x07\x61verage\x18\x0e \x03(\x0b\x32\x10.uniorch.v1.ForkB\x06\n\x04work\"=\n\x04\x46ork\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12\x12\n\nfirst_step\x18\x02 \x01(\x03\x12\x11\n\tlast_step\x18\x03 \x01(\x03\")\n\x07Silence\x12\r\n\x05ranks\x18\x01 \x03(\x05\x12\x0f\n\x07seconds\x18\x02 \x03(\x01\"/\n\x14StartWorkersResponse\x12\x17\n\x0frendezvous_port\x18\x01 \x01(\x05\"N\n\x13WatchWorkersRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\x16\n\x0e\x61\x66ter_sequence\x18\x03 \x01(\x03\">\n\x08Training\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12$\n\x07lengths\x18\x02 \x01(\x0b\x32\x13.uniorch.v1.Lengths\"}\n\x07\x46\x61ilure\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x11\n\tbad_input\x18\x02 \x01(\x08\x12\x11\n\tsecondary\x18\x03 \x01(\x08\x12\x11\n\ttransient\x18\x04 \x01(\x08\x12\x18\n\x0b\x65xit_status\x18\x05 \x01(\x05H\x00\x88\x01\x01\x42\x0e\n\x0c_exit_status\"\x18\n\x06\x45xited\x12\x0e\n\x06status\x18\x01 \x01(\x05\"\xa4\x02\n\x0bWorkerEvent\x12$\n\x06worker\x18\x01 \x01(\x0b\x32\x12.uniorch.v1.WorkerH\x00\x12(\n\x08training\x18\x02 \x01(\x0b\x32\x14.uniorch.v1.TrainingH\x00\x12&\n\x04step\x18\x03 \x01(\x0b\x32\x16.uniorch.v1.StepReportH\x00\x12\"\n\x05saved\x18\x04 \x01(\x0b\x32\x11.uniorch.v1.SavedH\x00\x12\"\n\x03log\x18\x05 \x01(\x0b\x32\x13.uniorch.v1.LogLineH\x00\x12&\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x13.uniorch.v1.FailureH\x00\x12$\n\x06\x65xited\x18\x07 \x01(\x0b\x32\x12.uniorch.v1.ExitedH\x00\x42\x07\n\x05\x65vent\"V\n\x14WatchWorkersResponse\x12\'\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x17.uniorch.v1.WorkerEvent\x12\x15\n\rlast_sequence\x18\x02 \x01(\x03\"k\n\tDirective\x12\x0f\n\x07samples\x18\x01 \x03(\x05\x12\x1e\n\x16predicted_step_seconds\x18\x02 \x01(\x01\x12\x0c\n\x04stop\x18\x03 \x01(\x08\x12\x0f\n\x07restart\x18\x04 \x01(\x08\x12\x0e\n\x06shares\x18\x05 \x03(\x01\"a\n\x14\x44irectWorkersRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12(\n\tdirective\x18\x03 \x01(\x0b\x32\x15.uniorch.v1.Directive\"\x17\n\x15\x44irectWorkersResponse\"5\n\x12StopWorkersRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\"\x15\n\x13StopWorkersResponse\"\x12\n\x10OpenProbeRequest\"<\n\x0bProbeTarget\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\x05\x12\x0e\n\x06secret\x18\x03 \x01(\x0c\"E\n\x10RunProbeResponse\x12\x17\n\x0flatency_seconds\x18\x01 \x01(\x01\x12\x18\n\x10\x62ytes_per_second\x18\x02 \x01(\x01\x32\xe3\x05\n\nHalService\x12\x37\n\x07GetNode\x12\x1a.uniorch.v1.GetNodeRequest\x1a\x10.uniorch.v1.Node\x12\x45\n\x0eProfileDevices\x12!.uniorch.v1.ProfileDevicesRequest\x1a\x10.uniorch.v1.Node\x12@\n\tPutUpload\x12\x17.uniorch.v1.UploadChunk\x1a\x1a.uniorch.v1.UploadProgress\x12Q\n\x0cStartWorkers\x12\x1f.uniorch.v1.StartWorkersRequest\x1a .uniorch.v1.StartWorkersResponse\x12S\n\x0cWatchWorkers\x12\x1f.uniorch.v1.WatchWorkersRequest\x1a .uniorch.v1.WatchWorkersResponse0\x01\x12T\n\rDirectWorkers\x12 .uniorch.v1.DirectWorkersRequest\x1a!.uniorch.v1.DirectWorkersResponse\x12>\n\nGetSilence\x12\x1b.uniorch.v1.CommunicatorRef\x1a\x13.uniorch.v1.Silence\x12N\n\x0bStopWorkers\x12\x1e.uniorch.v1.StopWorkersRequest\x1a\x1f.uniorch.v1.StopWorkersResponse\x12\x42\n\tOpenProbe\x12\x1c.uniorch.v1.OpenProbeRequest\x1a\x17.uniorch.v1.ProbeTarget\x12\x41\n\x08RunProbe\x12\x17.uniorch.v1.ProbeTarget\x1a\x1c.uniorch.v1.RunProbeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14uniorch/v1/hal.proto\x12\nuniorch.v1\x1a\x14uniorch/v1/job.proto\x1a\x15uniorch/v1/plan.proto\x1a\x19uniorch/v1/progress.proto\x1a\x15uniorch/v1/tccl.proto\"\x10\n\x0eGetNodeRequest\"(\n\x15ProfileDevicesRequest\x12\x0f\n\x07refresh\x18\x01 \x01(\x08\"\xa3\x04\n\x13StartWorkersRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\"\n\x03job\x18\x03 \x01(\x0b\x32\x13.uniorch.v1.JobSpecH\x00\x12$\n\x06script\x18\t \x01(\x0b\x32\x12.uniorch.v1.ScriptH\x00\x12\x1e\n\x04plan\x18\x04 \x01(\x0b\x32\x10.uniorch.v1.Plan\x12\x0e\n\x06output\x18\x05 \x01(\t\x12\x0e\n\x06resume\x18\x06 \x01(\x08\x12.\n\x0c\x63ommunicator\x18\x07 \x01(\x0b\x32\x18.uniorch.v1.Communicator\x12\x17\n\x0frendezvous_port\x18\x08 \x01(\x05\x12\x1a\n\x12rendezvous_address\x18\n \x01(\t\x12\x13\n\x0bown_address\x18\x0f \x01(\t\x12\x0c\n\x04team\x18\x0b \x01(\t\x12\x11\n\tunix_user\x18\x0c \x01(\t\x12\x1e\n\x04\x66ork\x18\r \x01(\x0b\x32\x10.uniorch.v1.Fork\x12!\n\x07\x61verage\x18\x0e \x03(\x0b\x32\x10.uniorch.v1.Fork\x12\x10\n\x08in_place\x18\x10 \x01(\x08\x12#\n\x07leavers\x18\x11 \x03(\x0b\x32\x12.uniorch.v1.Device\x12$\n\x08standbys\x18\x12 \x03(\x0b\x32\x12.uniorch.v1.Device\x12\x10\n\x08replaced\x18\x13 \x03(\t\x12\x0c\n\x04kept\x18\x14 \x03(\tB\x06\n\x04work\"=\n\x04\x46ork\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12\x12\n\nfirst_step\x18\x02 \x01(\x03\x12\x11\n\tlast_step\x18\x03 \x01(\x03\")\n\x07Silence\x12\r\n\x05ranks\x18\x01 \x03(\x05\x12\x0f\n\x07seconds\x18\x02 \x03(\x01\"/\n\x14StartWorkersResponse\x12\x17\n\x0frendezvous_port\x18\x01 \x01(\x05\"N\n\x13WatchWorkersRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\x16\n\x0e\x61\x66ter_sequence\x18\x03 \x01(\x03\"b\n\x08Training\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12$\n\x07lengths\x18\x02 \x01(\x0b\x32\x13.uniorch.v1.Lengths\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x12\n\nsaved_step\x18\x04 \x01(\x03\"\x16\n\x06Paused\x12\x0c\n\x04step\x18\x01 \x01(\x03\"\x1e\n\x0cStandbyReady\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\":\n\x0bWorkerEnded\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0e\n\x06status\x18\x03 \x01(\x05\"\x9d\x01\n\x07\x46\x61ilure\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x11\n\tbad_input\x18\x02 \x01(\x08\x12\x11\n\tsecondary\x18\x03 \x01(\x08\x12\x11\n\ttransient\x18\x04 \x01(\x08\x12\x18\n\x0b\x65xit_status\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x0e\n\x06\x62lamed\x18\x07 \x03(\x05\x42\x0e\n\x0c_exit_status\"\x18\n\x06\x45xited\x12\x0e\n\x06status\x18\x01 \x01(\x05\"\xae\x03\n\x0bWorkerEvent\x12$\n\x06worker\x18\x01 \x01(\x0b\x32\x12.uniorch.v1.WorkerH\x00\x12(\n\x08training\x18\x02 \x01(\x0b\x32\x14.uniorch.v1.TrainingH\x00\x12&\n\x04step\x18\x03 \x01(\x0b\x32\x16.uniorch.v1.StepReportH\x00\x12\"\n\x05saved\x18\x04 \x01(\x0b\x32\x11.uniorch.v1.SavedH\x00\x12\"\n\x03log\x18\x05 \x01(\x0b\x32\x13.uniorch.v1.LogLineH\x00\x12&\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x13.uniorch.v1.FailureH\x00\x12$\n\x06\x65xited\x18\x07 \x01(\x0b\x32\x12.uniorch.v1.ExitedH\x00\x12/\n\x0cworker_ended\x18\x08 \x01(\x0b\x32\x17.uniorch.v1.WorkerEndedH\x00\x12\x31\n\rstandby_ready\x18\t \x01(\x0b\x32\x18.uniorch.v1.StandbyReadyH\x00\x12$\n\x06paused\x18\n \x01(\x0b\x32\x12.uniorch.v1.PausedH\x00\x42\x07\n\x05\x65vent\"V\n\x14WatchWorkersResponse\x12\'\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x17.uniorch.v1.WorkerEvent\x12\x15\n\rlast_sequence\x18\x02 \x01(\x03\"z\n\tDirective\x12\x0f\n\x07samples\x18\x01 \x03(\x05\x12\x1e\n\x16predicted_step_seconds\x18\x02 \x01(\x01\x12\x0c\n\x04stop\x18\x03 \x01(\x08\x12\x0f\n\x07restart\x18\x04 \x01(\x08\x12\x0e\n\x06shares\x18\x05 \x03(\x01\x12\r\n\x05pause\x18\x06 \x01(\x08\"a\n\x14\x44irectWorkersRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12(\n\tdirective\x18\x03 \x01(\x0b\x32\x15.uniorch.v1.Directive\"\x17\n\x15\x44irectWorkersResponse\"5\n\x12StopWorkersRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\"\x15\n\x13StopWorkersResponse\"\x12\n\x10OpenProbeRequest\"<\n\x0bProbeTarget\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\x05\x12\x0e\n\x06secret\x18\x03 \x01(\x0c\"E\n\x10RunProbeResponse\x12\x17\n\x0flatency_seconds\x18\x01 \x01(\x01\x12\x18\n\x10\x62ytes_per_second\x18\x02 \x01(\x01\x32\xe3\x05\n\nHalService\x12\x37\n\x07GetNode\x12\x1a.uniorch.v1.GetNodeRequest\x1a\x10.uniorch.v1.Node\x12\x45\n\x0eProfileDevices\x12!.uniorch.v1.ProfileDevicesRequest\x1a\x10.uniorch.v1.Node\x12@\n\tPutUpload\x12\x17.uniorch.v1.UploadChunk\x1a\x1a.uniorch.v1.UploadProgress\x12Q\n\x0cStartWorkers\x12\x1f.uniorch.v1.StartWorkersRequest\x1a .uniorch.v1.StartWorkersResponse\x12S\n\x0cWatchWorkers\x12\x1f.uniorch.v1.WatchWorkersRequest\x1a .uniorch.v1.WatchWorkersResponse0\x01\x12T\n\rDirectWorkers\x12 .uniorch.v1.DirectWorkersRequest\x1a!.uniorch.v1.DirectWorkersResponse\x12>\n\nGetSilence\x12\x1b.uniorch.v1.CommunicatorRef\x1a\x13.uniorch.v1.Silence\x12N\n\x0bStopWorkers\x12\x1e.uniorch.v1.StopWorkersRequest\x1a\x1f.uniorch.v1.StopWorkersResponse\x12\x42\n\tOpenProbe\x12\x1c.uniorch.v1.OpenProbeRequest\x1a\x17.uniorch.v1.ProbeTarget\x12\x41\n\x08RunProbe\x12\x17.uniorch.v1.ProbeTarget\x1a\x1c.uniorch.v1.RunProbeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -30,41 +30,47 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_PROFILEDEVICESREQUEST']._serialized_start=149
   _globals['_PROFILEDEVICESREQUEST']._serialized_end=189
   _globals['_STARTWORKERSREQUEST']._serialized_start=192
-  _globals['_STARTWORKERSREQUEST']._serialized_end=614
-  _globals['_FORK']._serialized_start=616
-  _globals['_FORK']._serialized_end=677
-  _globals['_SILENCE']._serialized_start=679
-  _globals['_SILENCE']._serialized_end=720
-  _globals['_STARTWORKERSRESPONSE']._serialized_start=722
-  _globals['_STARTWORKERSRESPONSE']._serialized_end=769
-  _globals['_WATCHWORKERSREQUEST']._serialized_start=771
-  _globals['_WATCHWORKERSREQUEST']._serialized_end=849
-  _globals['_TRAINING']._serialized_start=851
-  _globals['_TRAINING']._serialized_end=913
-  _globals['_FAILURE']._serialized_start=915
-  _globals['_FAILURE']._serialized_end=1040
-  _globals['_EXITED']._serialized_start=1042
-  _globals['_EXITED']._serialized_end=1066
-  _globals['_WORKEREVENT']._serialized_start=1069
-  _globals['_WORKEREVENT']._serialized_end=1361
-  _globals['_WATCHWORKERSRESPONSE']._serialized_start=1363
-  _globals['_WATCHWORKERSRESPONSE']._serialized_end=1449
-  _globals['_DIRECTIVE']._serialized_start=1451
-  _globals['_DIRECTIVE']._serialized_end=1558
-  _globals['_DIRECTWORKERSREQUEST']._serialized_start=1560
-  _globals['_DIRECTWORKERSREQUEST']._serialized_end=1657
-  _globals['_DIRECTWORKERSRESPONSE']._serialized_start=1659
-  _globals['_DIRECTWORKERSRESPONSE']._serialized_end=1682
-  _globals['_STOPWORKERSREQUEST']._serialized_start=1684
-  _globals['_STOPWORKERSREQUEST']._serialized_end=1737
-  _globals['_STOPWORKERSRESPONSE']._serialized_start=1739
-  _globals['_STOPWORKERSRESPONSE']._serialized_end=1760
-  _globals['_OPENPROBEREQUEST']._serialized_start=1762
-  _globals['_OPENPROBEREQUEST']._serialized_end=1780
-  _globals['_PROBETARGET']._serialized_start=1782
-  _globals['_PROBETARGET']._serialized_end=1842
-  _globals['_RUNPROBERESPONSE']._serialized_start=1844
-  _globals['_RUNPROBERESPONSE']._serialized_end=1913
-  _globals['_HALSERVICE']._serialized_start=1916
-  _globals['_HALSERVICE']._serialized_end=2655
+  _globals['_STARTWORKERSREQUEST']._serialized_end=739
+  _globals['_FORK']._serialized_start=741
+  _globals['_FORK']._serialized_end=802
+  _globals['_SILENCE']._serialized_start=804
+  _globals['_SILENCE']._serialized_end=845
+  _globals['_STARTWORKERSRESPONSE']._serialized_start=847
+  _globals['_STARTWORKERSRESPONSE']._serialized_end=894
+  _globals['_WATCHWORKERSREQUEST']._serialized_start=896
+  _globals['_WATCHWORKERSREQUEST']._serialized_end=974
+  _globals['_TRAINING']._serialized_start=976
+  _globals['_TRAINING']._serialized_end=1074
+  _globals['_PAUSED']._serialized_start=1076
+  _globals['_PAUSED']._serialized_end=1098
+  _globals['_STANDBYREADY']._serialized_start=1100
+  _globals['_STANDBYREADY']._serialized_end=1130
+  _globals['_WORKERENDED']._serialized_start=1132
+  _globals['_WORKERENDED']._serialized_end=1190
+  _globals['_FAILURE']._serialized_start=1193
+  _globals['_FAILURE']._serialized_end=1350
+  _globals['_EXITED']._serialized_start=1352
+  _globals['_EXITED']._serialized_end=1376
+  _globals['_WORKEREVENT']._serialized_start=1379
+  _globals['_WORKEREVENT']._serialized_end=1809
+  _globals['_WATCHWORKERSRESPONSE']._serialized_start=1811
+  _globals['_WATCHWORKERSRESPONSE']._serialized_end=1897
+  _globals['_DIRECTIVE']._serialized_start=1899
+  _globals['_DIRECTIVE']._serialized_end=2021
+  _globals['_DIRECTWORKERSREQUEST']._serialized_start=2023
+  _globals['_DIRECTWORKERSREQUEST']._serialized_end=2120
+  _globals['_DIRECTWORKERSRESPONSE']._serialized_start=2122
+  _globals['_DIRECTWORKERSRESPONSE']._serialized_end=2145
+  _globals['_STOPWORKERSREQUEST']._serialized_start=2147
+  _globals['_STOPWORKERSREQUEST']._serialized_end=2200
+  _globals['_STOPWORKERSRESPONSE']._serialized_start=2202
+  _globals['_STOPWORKERSRESPONSE']._serialized_end=2223
+  _globals['_OPENPROBEREQUEST']._serialized_start=2225
+  _globals['_OPENPROBEREQUEST']._serialized_end=2243
+  _globals['_PROBETARGET']._serialized_start=2245
+  _globals['_PROBETARGET']._serialized_end=2305
+  _globals['_RUNPROBERESPONSE']._serialized_start=2307
+  _globals['_RUNPROBERESPONSE']._serialized_end=2376
+  _globals['_HALSERVICE']._serialized_start=2379
+  _globals['_HALSERVICE']._serialized_end=3118
 # @@protoc_insertion_point(module_scope)

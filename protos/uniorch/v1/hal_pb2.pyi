@@ -20,7 +20,7 @@ class ProfileDevicesRequest(_message.Message):
     def __init__(self, refresh: bool = ...) -> None: ...
 
 class StartWorkersRequest(_message.Message):
-    __slots__ = ("job_id", "attempt", "job", "script", "plan", "output", "resume", "communicator", "rendezvous_port", "rendezvous_address", "own_address", "team", "unix_user", "fork", "average")
+    __slots__ = ("job_id", "attempt", "job", "script", "plan", "output", "resume", "communicator", "rendezvous_port", "rendezvous_address", "own_address", "team", "unix_user", "fork", "average", "in_place", "leavers", "standbys", "replaced", "kept")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,11 @@ class StartWorkersRequest(_message.Message):
     UNIX_USER_FIELD_NUMBER: _ClassVar[int]
     FORK_FIELD_NUMBER: _ClassVar[int]
     AVERAGE_FIELD_NUMBER: _ClassVar[int]
+    IN_PLACE_FIELD_NUMBER: _ClassVar[int]
+    LEAVERS_FIELD_NUMBER: _ClassVar[int]
+    STANDBYS_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     job_id: str
     attempt: int
     job: _job_pb2.JobSpec
@@ -51,7 +56,12 @@ class StartWorkersRequest(_message.Message):
     unix_user: str
     fork: Fork
     average: _containers.RepeatedCompositeFieldContainer[Fork]
-    def __init__(self, job_id: _Optional[str] = ..., attempt: _Optional[int] = ..., job: _Optional[_Union[_job_pb2.JobSpec, _Mapping]] = ..., script: _Optional[_Union[_job_pb2.Script, _Mapping]] = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., output: _Optional[str] = ..., resume: bool = ..., communicator: _Optional[_Union[_tccl_pb2.Communicator, _Mapping]] = ..., rendezvous_port: _Optional[int] = ..., rendezvous_address: _Optional[str] = ..., own_address: _Optional[str] = ..., team: _Optional[str] = ..., unix_user: _Optional[str] = ..., fork: _Optional[_Union[Fork, _Mapping]] = ..., average: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ...) -> None: ...
+    in_place: bool
+    leavers: _containers.RepeatedCompositeFieldContainer[_plan_pb2.Device]
+    standbys: _containers.RepeatedCompositeFieldContainer[_plan_pb2.Device]
+    replaced: _containers.RepeatedScalarFieldContainer[str]
+    kept: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, job_id: _Optional[str] = ..., attempt: _Optional[int] = ..., job: _Optional[_Union[_job_pb2.JobSpec, _Mapping]] = ..., script: _Optional[_Union[_job_pb2.Script, _Mapping]] = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., output: _Optional[str] = ..., resume: bool = ..., communicator: _Optional[_Union[_tccl_pb2.Communicator, _Mapping]] = ..., rendezvous_port: _Optional[int] = ..., rendezvous_address: _Optional[str] = ..., own_address: _Optional[str] = ..., team: _Optional[str] = ..., unix_user: _Optional[str] = ..., fork: _Optional[_Union[Fork, _Mapping]] = ..., average: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., in_place: bool = ..., leavers: _Optional[_Iterable[_Union[_plan_pb2.Device, _Mapping]]] = ..., standbys: _Optional[_Iterable[_Union[_plan_pb2.Device, _Mapping]]] = ..., replaced: _Optional[_Iterable[str]] = ..., kept: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Fork(_message.Message):
     __slots__ = ("folder", "first_step", "last_step")
@@ -88,26 +98,56 @@ class WatchWorkersRequest(_message.Message):
     def __init__(self, job_id: _Optional[str] = ..., attempt: _Optional[int] = ..., after_sequence: _Optional[int] = ...) -> None: ...
 
 class Training(_message.Message):
-    __slots__ = ("step", "lengths")
+    __slots__ = ("step", "lengths", "source", "saved_step")
     STEP_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SAVED_STEP_FIELD_NUMBER: _ClassVar[int]
     step: int
     lengths: _job_pb2.Lengths
-    def __init__(self, step: _Optional[int] = ..., lengths: _Optional[_Union[_job_pb2.Lengths, _Mapping]] = ...) -> None: ...
+    source: str
+    saved_step: int
+    def __init__(self, step: _Optional[int] = ..., lengths: _Optional[_Union[_job_pb2.Lengths, _Mapping]] = ..., source: _Optional[str] = ..., saved_step: _Optional[int] = ...) -> None: ...
+
+class Paused(_message.Message):
+    __slots__ = ("step",)
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    def __init__(self, step: _Optional[int] = ...) -> None: ...
+
+class StandbyReady(_message.Message):
+    __slots__ = ("device",)
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    def __init__(self, device: _Optional[str] = ...) -> None: ...
+
+class WorkerEnded(_message.Message):
+    __slots__ = ("device", "pid", "status")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    pid: int
+    status: int
+    def __init__(self, device: _Optional[str] = ..., pid: _Optional[int] = ..., status: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("message", "bad_input", "secondary", "transient", "exit_status")
+    __slots__ = ("message", "bad_input", "secondary", "transient", "exit_status", "device", "blamed")
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     BAD_INPUT_FIELD_NUMBER: _ClassVar[int]
     SECONDARY_FIELD_NUMBER: _ClassVar[int]
     TRANSIENT_FIELD_NUMBER: _ClassVar[int]
     EXIT_STATUS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    BLAMED_FIELD_NUMBER: _ClassVar[int]
     message: str
     bad_input: bool
     secondary: bool
     transient: bool
     exit_status: int
-    def __init__(self, message: _Optional[str] = ..., bad_input: bool = ..., secondary: bool = ..., transient: bool = ..., exit_status: _Optional[int] = ...) -> None: ...
+    device: str
+    blamed: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, message: _Optional[str] = ..., bad_input: bool = ..., secondary: bool = ..., transient: bool = ..., exit_status: _Optional[int] = ..., device: _Optional[str] = ..., blamed: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Exited(_message.Message):
     __slots__ = ("status",)
@@ -116,7 +156,7 @@ class Exited(_message.Message):
     def __init__(self, status: _Optional[int] = ...) -> None: ...
 
 class WorkerEvent(_message.Message):
-    __slots__ = ("worker", "training", "step", "saved", "log", "failure", "exited")
+    __slots__ = ("worker", "training", "step", "saved", "log", "failure", "exited", "worker_ended", "standby_ready", "paused")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     TRAINING_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -124,6 +164,9 @@ class WorkerEvent(_message.Message):
     LOG_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     EXITED_FIELD_NUMBER: _ClassVar[int]
+    WORKER_ENDED_FIELD_NUMBER: _ClassVar[int]
+    STANDBY_READY_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
     worker: _progress_pb2.Worker
     training: Training
     step: _progress_pb2.StepReport
@@ -131,7 +174,10 @@ class WorkerEvent(_message.Message):
     log: _progress_pb2.LogLine
     failure: Failure
     exited: Exited
-    def __init__(self, worker: _Optional[_Union[_progress_pb2.Worker, _Mapping]] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., step: _Optional[_Union[_progress_pb2.StepReport, _Mapping]] = ..., saved: _Optional[_Union[_progress_pb2.Saved, _Mapping]] = ..., log: _Optional[_Union[_progress_pb2.LogLine, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ...) -> None: ...
+    worker_ended: WorkerEnded
+    standby_ready: StandbyReady
+    paused: Paused
+    def __init__(self, worker: _Optional[_Union[_progress_pb2.Worker, _Mapping]] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., step: _Optional[_Union[_progress_pb2.StepReport, _Mapping]] = ..., saved: _Optional[_Union[_progress_pb2.Saved, _Mapping]] = ..., log: _Optional[_Union[_progress_pb2.LogLine, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., worker_ended: _Optional[_Union[WorkerEnded, _Mapping]] = ..., standby_ready: _Optional[_Union[StandbyReady, _Mapping]] = ..., paused: _Optional[_Union[Paused, _Mapping]] = ...) -> None: ...
 
 class WatchWorkersResponse(_message.Message):
     __slots__ = ("events", "last_sequence")
@@ -142,18 +188,20 @@ class WatchWorkersResponse(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[WorkerEvent, _Mapping]]] = ..., last_sequence: _Optional[int] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("samples", "predicted_step_seconds", "stop", "restart", "shares")
+    __slots__ = ("samples", "predicted_step_seconds", "stop", "restart", "shares", "pause")
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     PREDICTED_STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     RESTART_FIELD_NUMBER: _ClassVar[int]
     SHARES_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_FIELD_NUMBER: _ClassVar[int]
     samples: _containers.RepeatedScalarFieldContainer[int]
     predicted_step_seconds: float
     stop: bool
     restart: bool
     shares: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, samples: _Optional[_Iterable[int]] = ..., predicted_step_seconds: _Optional[float] = ..., stop: bool = ..., restart: bool = ..., shares: _Optional[_Iterable[float]] = ...) -> None: ...
+    pause: bool
+    def __init__(self, samples: _Optional[_Iterable[int]] = ..., predicted_step_seconds: _Optional[float] = ..., stop: bool = ..., restart: bool = ..., shares: _Optional[_Iterable[float]] = ..., pause: bool = ...) -> None: ...
 
 class DirectWorkersRequest(_message.Message):
     __slots__ = ("job_id", "attempt", "directive")

@@ -93,14 +93,15 @@ class HalServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def StartWorkers(self, request, context):
-        """Starts this node's workers of a plan, once their devices are free. Safe to repeat.
+        """Starts this node's workers of a plan, once their devices are free; for a training job it returns before that.
+        Safe to repeat. A repetition with other `standbys` starts and ends those, and leaves the ranks alone.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WatchWorkers(self, request, context):
-        """Ends after the event `exited`.
+        """Ends after the event `exited`, or once the attempt's workers have all gone on to a later attempt.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -120,7 +121,7 @@ class HalServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def StopWorkers(self, request, context):
-        """Returns when no process of the attempt is left.
+        """Returns when no process of the attempt, or of an earlier one, is left.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RankTiming(_message.Message):
-    __slots__ = ("busy_seconds", "pass_seconds", "input_tokens", "update_seconds", "operator_shares", "work", "peak_memory_bytes", "mfu", "mfu_source")
+    __slots__ = ("busy_seconds", "pass_seconds", "input_tokens", "update_seconds", "operator_shares", "work", "peak_memory_bytes", "mfu", "mfu_source", "mirror_seconds")
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PASS_SECONDS_FIELD_NUMBER: _ClassVar[int]
     INPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class RankTiming(_message.Message):
     PEAK_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     MFU_FIELD_NUMBER: _ClassVar[int]
     MFU_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    MIRROR_SECONDS_FIELD_NUMBER: _ClassVar[int]
     busy_seconds: float
     pass_seconds: float
     input_tokens: int
@@ -25,10 +26,11 @@ class RankTiming(_message.Message):
     peak_memory_bytes: int
     mfu: float
     mfu_source: str
-    def __init__(self, busy_seconds: _Optional[float] = ..., pass_seconds: _Optional[float] = ..., input_tokens: _Optional[int] = ..., update_seconds: _Optional[float] = ..., operator_shares: _Optional[_Iterable[float]] = ..., work: _Optional[float] = ..., peak_memory_bytes: _Optional[int] = ..., mfu: _Optional[float] = ..., mfu_source: _Optional[str] = ...) -> None: ...
+    mirror_seconds: float
+    def __init__(self, busy_seconds: _Optional[float] = ..., pass_seconds: _Optional[float] = ..., input_tokens: _Optional[int] = ..., update_seconds: _Optional[float] = ..., operator_shares: _Optional[_Iterable[float]] = ..., work: _Optional[float] = ..., peak_memory_bytes: _Optional[int] = ..., mfu: _Optional[float] = ..., mfu_source: _Optional[str] = ..., mirror_seconds: _Optional[float] = ...) -> None: ...
 
 class StepReport(_message.Message):
-    __slots__ = ("step", "loss", "grad_norm", "tokens", "input_tokens", "step_seconds", "predicted_step_seconds", "samples", "ranks", "eval_loss", "traced")
+    __slots__ = ("step", "loss", "grad_norm", "tokens", "input_tokens", "step_seconds", "predicted_step_seconds", "samples", "ranks", "eval_loss", "traced", "disturbed")
     STEP_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     GRAD_NORM_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +42,7 @@ class StepReport(_message.Message):
     RANKS_FIELD_NUMBER: _ClassVar[int]
     EVAL_LOSS_FIELD_NUMBER: _ClassVar[int]
     TRACED_FIELD_NUMBER: _ClassVar[int]
+    DISTURBED_FIELD_NUMBER: _ClassVar[int]
     step: int
     loss: float
     grad_norm: float
@@ -51,7 +54,8 @@ class StepReport(_message.Message):
     ranks: _containers.RepeatedCompositeFieldContainer[RankTiming]
     eval_loss: float
     traced: bool
-    def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., grad_norm: _Optional[float] = ..., tokens: _Optional[int] = ..., input_tokens: _Optional[int] = ..., step_seconds: _Optional[float] = ..., predicted_step_seconds: _Optional[float] = ..., samples: _Optional[_Iterable[int]] = ..., ranks: _Optional[_Iterable[_Union[RankTiming, _Mapping]]] = ..., eval_loss: _Optional[float] = ..., traced: bool = ...) -> None: ...
+    disturbed: bool
+    def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., grad_norm: _Optional[float] = ..., tokens: _Optional[int] = ..., input_tokens: _Optional[int] = ..., step_seconds: _Optional[float] = ..., predicted_step_seconds: _Optional[float] = ..., samples: _Optional[_Iterable[int]] = ..., ranks: _Optional[_Iterable[_Union[RankTiming, _Mapping]]] = ..., eval_loss: _Optional[float] = ..., traced: bool = ..., disturbed: bool = ...) -> None: ...
 
 class Saved(_message.Message):
     __slots__ = ("step",)

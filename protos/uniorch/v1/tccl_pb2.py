@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15uniorch/v1/tccl.proto\x12\nuniorch.v1\"B\n\x0b\x41gentAccess\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\"<\n\x04Host\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x05\x61gent\x18\x02 \x01(\x0b\x32\x17.uniorch.v1.AgentAccess\"Y\n\x04Link\x12\x0e\n\x06host_a\x18\x01 \x01(\t\x12\x0e\n\x06host_b\x18\x02 \x01(\t\x12\x17\n\x0flatency_seconds\x18\x03 \x01(\x01\x12\x18\n\x10\x62ytes_per_second\x18\x04 \x01(\x01\"G\n\x13MeasureLinksRequest\x12\x1f\n\x05hosts\x18\x01 \x03(\x0b\x32\x10.uniorch.v1.Host\x12\x0f\n\x07refresh\x18\x02 \x01(\x08\"7\n\x14MeasureLinksResponse\x12\x1f\n\x05links\x18\x01 \x03(\x0b\x32\x10.uniorch.v1.Link\"]\n\x04Rank\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0f\n\x07library\x18\x04 \x01(\t\x12\x17\n\x0flibrary_version\x18\x05 \x01(\t\"A\n\x06Island\x12\x0f\n\x07library\x18\x01 \x01(\t\x12\x17\n\x0flibrary_version\x18\x02 \x01(\t\x12\r\n\x05ranks\x18\x03 \x03(\x05\"\x7f\n\x08Topology\x12\x1f\n\x05ranks\x18\x01 \x03(\x0b\x32\x10.uniorch.v1.Rank\x12\x1f\n\x05links\x18\x02 \x03(\x0b\x32\x10.uniorch.v1.Link\x12#\n\x07islands\x18\x03 \x03(\x0b\x32\x12.uniorch.v1.Island\x12\x0c\n\x04ring\x18\x04 \x03(\x05\"F\n\x0c\x43ommunicator\x12&\n\x08topology\x18\x01 \x01(\x0b\x32\x14.uniorch.v1.Topology\x12\x0e\n\x06secret\x18\x02 \x01(\t\"2\n\x0f\x43ommunicatorRef\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\"n\n\x19\x43reateCommunicatorRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\x1f\n\x05ranks\x18\x03 \x03(\x0b\x32\x10.uniorch.v1.Rank\x12\x0f\n\x07running\x18\x04 \x01(\x08\"\x1c\n\x1a\x44\x65leteCommunicatorResponse\"I\n\x17ReportHeartbeatsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\r\n\x05ranks\x18\x03 \x03(\x05\"\x1a\n\x18ReportHeartbeatsResponse\"9\n\x06Health\x12\x15\n\rstalled_ranks\x18\x01 \x03(\x05\x12\x18\n\x10\x64\x65\x61\x64line_seconds\x18\x02 \x01(\x01\x32\xb3\x03\n\x0bTcclService\x12Q\n\x0cMeasureLinks\x12\x1f.uniorch.v1.MeasureLinksRequest\x1a .uniorch.v1.MeasureLinksResponse\x12U\n\x12\x43reateCommunicator\x12%.uniorch.v1.CreateCommunicatorRequest\x1a\x18.uniorch.v1.Communicator\x12Y\n\x12\x44\x65leteCommunicator\x12\x1b.uniorch.v1.CommunicatorRef\x1a&.uniorch.v1.DeleteCommunicatorResponse\x12]\n\x10ReportHeartbeats\x12#.uniorch.v1.ReportHeartbeatsRequest\x1a$.uniorch.v1.ReportHeartbeatsResponse\x12@\n\x0bWatchHealth\x12\x1b.uniorch.v1.CommunicatorRef\x1a\x12.uniorch.v1.Health0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15uniorch/v1/tccl.proto\x12\nuniorch.v1\"B\n\x0b\x41gentAccess\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\"<\n\x04Host\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x05\x61gent\x18\x02 \x01(\x0b\x32\x17.uniorch.v1.AgentAccess\"Y\n\x04Link\x12\x0e\n\x06host_a\x18\x01 \x01(\t\x12\x0e\n\x06host_b\x18\x02 \x01(\t\x12\x17\n\x0flatency_seconds\x18\x03 \x01(\x01\x12\x18\n\x10\x62ytes_per_second\x18\x04 \x01(\x01\"G\n\x13MeasureLinksRequest\x12\x1f\n\x05hosts\x18\x01 \x03(\x0b\x32\x10.uniorch.v1.Host\x12\x0f\n\x07refresh\x18\x02 \x01(\x08\"7\n\x14MeasureLinksResponse\x12\x1f\n\x05links\x18\x01 \x03(\x0b\x32\x10.uniorch.v1.Link\"]\n\x04Rank\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0f\n\x07library\x18\x04 \x01(\t\x12\x17\n\x0flibrary_version\x18\x05 \x01(\t\"A\n\x06Island\x12\x0f\n\x07library\x18\x01 \x01(\t\x12\x17\n\x0flibrary_version\x18\x02 \x01(\t\x12\r\n\x05ranks\x18\x03 \x03(\x05\"\x7f\n\x08Topology\x12\x1f\n\x05ranks\x18\x01 \x03(\x0b\x32\x10.uniorch.v1.Rank\x12\x1f\n\x05links\x18\x02 \x03(\x0b\x32\x10.uniorch.v1.Link\x12#\n\x07islands\x18\x03 \x03(\x0b\x32\x12.uniorch.v1.Island\x12\x0c\n\x04ring\x18\x04 \x03(\x05\"]\n\x0c\x43ommunicator\x12&\n\x08topology\x18\x01 \x01(\x0b\x32\x14.uniorch.v1.Topology\x12\x0e\n\x06secret\x18\x02 \x01(\t\x12\x15\n\rstall_seconds\x18\x03 \x01(\x01\"2\n\x0f\x43ommunicatorRef\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\"n\n\x19\x43reateCommunicatorRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\x1f\n\x05ranks\x18\x03 \x03(\x0b\x32\x10.uniorch.v1.Rank\x12\x0f\n\x07running\x18\x04 \x01(\x08\"\x1c\n\x1a\x44\x65leteCommunicatorResponse\"`\n\x17ReportHeartbeatsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\r\n\x05ranks\x18\x03 \x03(\x05\x12\x15\n\roverdue_ranks\x18\x04 \x03(\x05\".\n\x18ReportHeartbeatsResponse\x12\x12\n\ndeadlocked\x18\x01 \x01(\x08\"9\n\x06Health\x12\x15\n\rstalled_ranks\x18\x01 \x03(\x05\x12\x18\n\x10\x64\x65\x61\x64line_seconds\x18\x02 \x01(\x01\x32\xb3\x03\n\x0bTcclService\x12Q\n\x0cMeasureLinks\x12\x1f.uniorch.v1.MeasureLinksRequest\x1a .uniorch.v1.MeasureLinksResponse\x12U\n\x12\x43reateCommunicator\x12%.uniorch.v1.CreateCommunicatorRequest\x1a\x18.uniorch.v1.Communicator\x12Y\n\x12\x44\x65leteCommunicator\x12\x1b.uniorch.v1.CommunicatorRef\x1a&.uniorch.v1.DeleteCommunicatorResponse\x12]\n\x10ReportHeartbeats\x12#.uniorch.v1.ReportHeartbeatsRequest\x1a$.uniorch.v1.ReportHeartbeatsResponse\x12@\n\x0bWatchHealth\x12\x1b.uniorch.v1.CommunicatorRef\x1a\x12.uniorch.v1.Health0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,19 +38,19 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_TOPOLOGY']._serialized_start=550
   _globals['_TOPOLOGY']._serialized_end=677
   _globals['_COMMUNICATOR']._serialized_start=679
-  _globals['_COMMUNICATOR']._serialized_end=749
-  _globals['_COMMUNICATORREF']._serialized_start=751
-  _globals['_COMMUNICATORREF']._serialized_end=801
-  _globals['_CREATECOMMUNICATORREQUEST']._serialized_start=803
-  _globals['_CREATECOMMUNICATORREQUEST']._serialized_end=913
-  _globals['_DELETECOMMUNICATORRESPONSE']._serialized_start=915
-  _globals['_DELETECOMMUNICATORRESPONSE']._serialized_end=943
-  _globals['_REPORTHEARTBEATSREQUEST']._serialized_start=945
-  _globals['_REPORTHEARTBEATSREQUEST']._serialized_end=1018
-  _globals['_REPORTHEARTBEATSRESPONSE']._serialized_start=1020
-  _globals['_REPORTHEARTBEATSRESPONSE']._serialized_end=1046
-  _globals['_HEALTH']._serialized_start=1048
-  _globals['_HEALTH']._serialized_end=1105
-  _globals['_TCCLSERVICE']._serialized_start=1108
-  _globals['_TCCLSERVICE']._serialized_end=1543
+  _globals['_COMMUNICATOR']._serialized_end=772
+  _globals['_COMMUNICATORREF']._serialized_start=774
+  _globals['_COMMUNICATORREF']._serialized_end=824
+  _globals['_CREATECOMMUNICATORREQUEST']._serialized_start=826
+  _globals['_CREATECOMMUNICATORREQUEST']._serialized_end=936
+  _globals['_DELETECOMMUNICATORRESPONSE']._serialized_start=938
+  _globals['_DELETECOMMUNICATORRESPONSE']._serialized_end=966
+  _globals['_REPORTHEARTBEATSREQUEST']._serialized_start=968
+  _globals['_REPORTHEARTBEATSREQUEST']._serialized_end=1064
+  _globals['_REPORTHEARTBEATSRESPONSE']._serialized_start=1066
+  _globals['_REPORTHEARTBEATSRESPONSE']._serialized_end=1112
+  _globals['_HEALTH']._serialized_start=1114
+  _globals['_HEALTH']._serialized_end=1171
+  _globals['_TCCLSERVICE']._serialized_start=1174
+  _globals['_TCCLSERVICE']._serialized_end=1609
 # @@protoc_insertion_point(module_scope)

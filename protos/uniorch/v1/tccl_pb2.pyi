@@ -86,12 +86,14 @@ class Topology(_message.Message):
     def __init__(self, ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., islands: _Optional[_Iterable[_Union[Island, _Mapping]]] = ..., ring: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Communicator(_message.Message):
-    __slots__ = ("topology", "secret")
+    __slots__ = ("topology", "secret", "stall_seconds")
     TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
+    STALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     topology: Topology
     secret: str
-    def __init__(self, topology: _Optional[_Union[Topology, _Mapping]] = ..., secret: _Optional[str] = ...) -> None: ...
+    stall_seconds: float
+    def __init__(self, topology: _Optional[_Union[Topology, _Mapping]] = ..., secret: _Optional[str] = ..., stall_seconds: _Optional[float] = ...) -> None: ...
 
 class CommunicatorRef(_message.Message):
     __slots__ = ("job_id", "attempt")
@@ -118,18 +120,22 @@ class DeleteCommunicatorResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ReportHeartbeatsRequest(_message.Message):
-    __slots__ = ("job_id", "attempt", "ranks")
+    __slots__ = ("job_id", "attempt", "ranks", "overdue_ranks")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    OVERDUE_RANKS_FIELD_NUMBER: _ClassVar[int]
     job_id: str
     attempt: int
     ranks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, job_id: _Optional[str] = ..., attempt: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+    overdue_ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, job_id: _Optional[str] = ..., attempt: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ..., overdue_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReportHeartbeatsResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("deadlocked",)
+    DEADLOCKED_FIELD_NUMBER: _ClassVar[int]
+    deadlocked: bool
+    def __init__(self, deadlocked: bool = ...) -> None: ...
 
 class Health(_message.Message):
     __slots__ = ("stalled_ranks", "deadline_seconds")

@@ -1,16 +1,20 @@
-"""What an agent and its workers tell each other, as lines of JSON over a local socket."""
+"""What an agent and its workers tell each other, as lines of JSON over a local socket.
+
+The lines keep their order, which gives each its attempt: that of the last ``Assignment`` or ``Joined`` before it.
+"""
 
 from __future__ import annotations
 
 import json
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from uniorch.core.cluster import Kernels
+from uniorch.core.cluster import Device, Kernels
 from uniorch.core.errors import InputError
 from uniorch.core.formats.files import check_format_version, read_json, write_json
 from uniorch.core.formats.schema import describe_problem
@@ -20,10 +24,20 @@ from uniorch.core.plan import Plan
 
 SOCKET_VARIABLE = "UNIORCH_AGENT_SOCKET"
 DEVICE_VARIABLE = "UNIORCH_DEVICE"
+# Two inherited descriptors: of the memory that holds PROGRESS, and of the socket over which stores' listeners come.
+DESCRIPTORS_VARIABLE = "UNIORCH_AGENT_DESCRIPTORS"
+# Asks a worker for its stacks. It is a real-time signal, since users' code may want SIGUSR1 and SIGUSR2.
+STACK_SIGNAL = 39
 HEARTBEAT_SECONDS = 2.0
 MAX_RANKS_IN_LINE = 8
 PLAN_FORMAT_VERSION = 2
 OPERATOR_CLASSES = ("matmul", "attention", "elementwise")
+
+Phase = Literal["start", "idle", "load", "step", "evaluate", "save"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+# The phase's index, the ticks so far, and the steps begun in this attempt. They lie in memory that the agent shares,
+# since a worker that holds the GIL can send nothing.
+PROGRESS = struct.Struct("qqq")
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,10 @@ class Assignment:
     """All that the workers of one attempt need. ``topology`` is TCCL's, which only TCCL reads.
 
     With ``average``, a single worker merges those copies' checkpoints instead of training.
+
+    ``in_place`` says that workers of the attempt before may still hold its state. ``leavers`` are outside the plan, and
+    only hand theirs over. ``device`` is the receiving worker's own, and None under a user's torchrun. Rank 0 hosts the
+    store at ``store_address`` and ``store_port``.
     """
 
     job: Job
@@ -52,15 +70,52 @@ class Assignment:
     secret: str = field(default="", repr=False)
     fork: Fork | None = None
     average: tuple[Fork, ...] = ()
+    in_place: bool = False
+    leavers: tuple[Device, ...] = ()
+    device: Device | None = None
+    store_address: str = ""
+    store_port: int = 0
+    kind: Literal["assignment"] = "assignment"
+
+    @property
+    def members(self) -> tuple[Device, ...]:
+        """The devices by rank, as in ``topology``: the plan's, and then the leavers."""
+        return (*self.plan.devices, *self.leavers)
+
+    @property
+    def rank(self) -> int | None:
+        """The place of ``device`` among the members. A standby has none."""
+        own = self.device.id if self.device else None
+        return next((rank for rank, device in enumerate(self.members) if device.id == own), None)
+
+    @property
+    def leaving(self) -> bool:
+        return self.rank is not None and self.rank >= len(self.plan.devices)
 
 
 @dataclass(frozen=True)
 class Hello:
-    """A worker has started. The agent answers with the newest directive."""
+    """A worker has started. One that the agent started itself has no rank yet."""
 
     rank: int
     pid: int
     kind: Literal["hello"] = "hello"
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A worker has taken up the assignment of that attempt."""
+
+    attempt: int
+    kind: Literal["joined"] = "joined"
+
+
+@dataclass(frozen=True)
+class StandbyReady:
+    """A worker outside the plan has warmed up, or handed its state over. The agent adds the ``device``."""
+
+    device: str = ""
+    kind: Literal["standby_ready"] = "standby_ready"
 
 
 @dataclass(frozen=True)
@@ -74,17 +129,33 @@ class Ready:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    rank: int
+    """What a worker's main thread is in the middle of: ``waiting`` for other ranks, or ``compiling``."""
+
+    waiting: bool = False
+    compiling: bool = False
     kind: Literal["heartbeat"] = "heartbeat"
 
 
 @dataclass(frozen=True)
 class Training:
-    """Every rank is ready, and ``step`` steps are already done. ``lengths`` are those of the training data."""
+    """Every rank is ready, and ``step`` steps are already done. ``lengths`` are those of the training data.
+
+    The state came from ``source``: "peers", "checkpoint" or "start". ``saved_step`` is the newest checkpoint's, or 0.
+    """
 
     step: int
     lengths: Lengths | None = None
     kind: Literal["training"] = "training"
+    source: str = ""
+    saved_step: int = 0
+
+
+@dataclass(frozen=True)
+class Paused:
+    """All ranks have committed ``step``, keep their state, and wait for the next attempt."""
+
+    step: int
+    kind: Literal["paused"] = "paused"
 
 
 @dataclass(frozen=True)
@@ -95,6 +166,7 @@ class RankTiming:
     in the few steps in which they are timed. ``work`` is the cost of its replica's samples, counted in typical ones.
     ``peak_memory_bytes`` is the most that the worker has held of its device's memory, or 0 where that is not known.
     ``mfu`` is its model FLOPs utilisation, of the peak rate that ``mfu_source`` names: "datasheet" or "measured".
+    ``mirror_seconds`` went into updating the mirrors that it keeps for others, also in the step before.
     """
 
     busy_seconds: float
@@ -106,14 +178,18 @@ class RankTiming:
     peak_memory_bytes: int = 0
     mfu: float | None = None
     mfu_source: str = ""
+    mirror_seconds: float = 0.0
 
     def waiting_seconds(self, step_seconds: float) -> float:
-        return max(0.0, step_seconds - self.busy_seconds - self.update_seconds)
+        return max(0.0, step_seconds - self.busy_seconds - self.update_seconds - self.mirror_seconds)
 
 
 @dataclass(frozen=True)
 class StepReport:
-    """A committed step. The profiler has slowed a ``traced`` one, so nothing is to be learnt from its timings."""
+    """A committed step. Nothing is to be learnt from the timings of one that is ``traced`` or ``disturbed``.
+
+    The profiler has slowed the former, and a save, an evaluation or a regrouping the latter.
+    """
 
     step: int
     loss: float
@@ -127,6 +203,7 @@ class StepReport:
     eval_loss: float | None = None
     kind: Literal["step"] = "step"
     traced: bool = False
+    disturbed: bool = False
 
 
 @dataclass(frozen=True)
@@ -157,7 +234,10 @@ def _by_rank(values: Sequence[float | None], spell: Callable[[float], str]) -> s
 
 @dataclass(frozen=True)
 class Failure:
-    """``secondary`` marks a failure that only follows from another rank's, and ``transient`` one worth a retry."""
+    """``secondary`` marks a failure that only follows from another rank's, and ``transient`` one worth a retry.
+
+    ``blamed`` are the ranks that TCCL names. The agent adds the ``device`` whose worker failed, hung or died.
+    """
 
     message: str
     bad_input: bool = False
@@ -165,6 +245,17 @@ class Failure:
     transient: bool = False
     exit_status: int | None = None
     kind: Literal["failure"] = "failure"
+    device: str = ""
+    blamed: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class WorkerEnded:
+    """The agent's word that a worker is gone. ``status`` is its exit status, or minus the signal that ended it."""
+
+    device: str
+    pid: int
+    status: int
 
 
 @dataclass(frozen=True)
@@ -182,7 +273,8 @@ class Directive:
     """From the head to rank 0, which passes it to all ranks between two steps. Empty fields change nothing.
 
     ``stop`` saves and ends the attempt, and ``restart`` says that another will follow. Samples of equal cost are dealt
-    by ``samples``, and others by ``shares``: each replica's part of the cost.
+    by ``samples``, and others by ``shares``: each replica's part of the cost. ``pause`` ends the attempt after the next
+    commit, with no save, and the workers keep their state for the next.
     """
 
     samples: tuple[int, ...] = ()
@@ -191,19 +283,23 @@ class Directive:
     restart: bool = False
     shares: tuple[float, ...] = ()
     kind: Literal["directive"] = "directive"
+    pause: bool = False
 
 
-Message = Hello | Ready | Heartbeat | Training | StepReport | Saved | Failure | Measured | Directive
+Report = Training | StepReport | Saved | Paused | Failure
+Message = Hello | Joined | StandbyReady | Ready | Heartbeat | Report | Measured | Assignment | Directive
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
 ASSIGNMENT = TypeAdapter(Assignment)
 
 
 def encode(message: Message) -> bytes:
+    if isinstance(message, Assignment):
+        return ASSIGNMENT.dump_json(message) + b"\n"
     return json.dumps(asdict(message), default=dict).encode() + b"\n"
 
 
 def decode(line: bytes) -> Message:
-    return _MESSAGE.validate_python(json.loads(line))
+    return _MESSAGE.validate_json(line)
 
 
 def plan_document(job: Job, plan: Plan) -> dict[str, Any]:

@@ -158,9 +158,10 @@ class Attempt:
         self._added.notify()
 
     def _on_message(self, message: Message) -> None:
-        if isinstance(message, Hello | Heartbeat) and message.rank in self._own_ranks:
+        if isinstance(message, Heartbeat):
+            self.heard = dict.fromkeys(self.heard, time.monotonic())
+        elif isinstance(message, Hello) and message.rank in self._own_ranks:
             self.heard[message.rank] = time.monotonic()
-            if isinstance(message, Hello):
-                self._add(Worker(message.rank, self._own_ranks[message.rank].id, self._node, message.pid))
+            self._add(Worker(message.rank, self._own_ranks[message.rank].id, self._node, message.pid))
         elif isinstance(message, Training | StepReport | Saved | Failure):
             self._add(message)

@@ -19,7 +19,7 @@ from uniorch.core.formats.schema import describe_problem, validate
 from uniorch.core.job import DATA_FIELDS, EPOCHS_OR_STEPS, DataSource, Job
 from uniorch.core.resources import Script
 from uniorch.core.status import Exited, JobStatus, LogLine, Worker
-from uniorch.core.worker_protocol import Failure, Saved, StepReport, Training
+from uniorch.core.worker_protocol import Failure, Paused, Saved, StandbyReady, StepReport, Training, WorkerEnded
 from uniorch.v1 import hhem_pb2, job_pb2
 
 MessageT = TypeVar("MessageT", bound=Message)
@@ -34,6 +34,9 @@ _EVENTS: dict[str, type] = {
     "log": LogLine,
     "failure": Failure,
     "exited": Exited,
+    "worker_ended": WorkerEnded,
+    "standby_ready": StandbyReady,
+    "paused": Paused,
     "status": JobStatus,
 }
 _BRANCHES = {kind: branch for branch, kind in _EVENTS.items()}
