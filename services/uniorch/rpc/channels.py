@@ -13,7 +13,7 @@ from uniorch.core.errors import InputError
 from uniorch.core.host.network import is_loopback
 from uniorch.rpc.errors import calling
 from uniorch.rpc.state import AGENT_NAME, StateFolder
-from uniorch.v1 import hal_pb2_grpc, hhem_pb2_grpc, tccl_pb2_grpc
+from uniorch.v1 import files_pb2_grpc, hal_pb2_grpc, hhem_pb2_grpc, tccl_pb2_grpc
 
 MAX_MESSAGE_BYTES = 16 << 20
 # Off loopback, TLS is used anyway. This marks a listener that also asks for it on loopback.
@@ -117,6 +117,9 @@ class Peers:
 
     def hhem(self) -> Peer:
         return self._service("hhem", hhem_pb2_grpc.HhemServiceStub)
+
+    def files(self) -> Peer:
+        return self._service("hhem", files_pb2_grpc.FileServiceStub)
 
     def tccl(self) -> Peer:
         return self._service("tccl", tccl_pb2_grpc.TcclServiceStub)
