@@ -26,6 +26,12 @@ class LossScale:
     def initial(cls, *, dynamic: bool) -> LossScale:
         return cls(dynamic, INITIAL_FP16_SCALE if dynamic else 1.0)
 
+    def restore(self, value: float, good_steps: int) -> None:
+        """A run that had no fp16 stage until now has no scale to go on with."""
+        if self.dynamic and value > 1:
+            self.value = value
+        self.good_steps = good_steps
+
     def lower(self) -> bool:
         """After an overflow. False if the scale cannot be the cause."""
         if not self.dynamic or self.value <= 1:

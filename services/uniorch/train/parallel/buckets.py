@@ -50,6 +50,10 @@ class Piece:
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
+    @classmethod
+    def whole(cls, name: str, shape: Sequence[int]) -> Piece:
+        return cls(name, (0,) * len(shape), tuple(shape))
+
     @property
     def elements(self) -> int:
         return math.prod(self.sizes)

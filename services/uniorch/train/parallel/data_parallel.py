@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import nn
@@ -57,19 +57,27 @@ class DistributedParameters:
 
     All ranks start their buckets' calls in one order, and none waits for a sum before its backward pass has ended.
     ``dtype`` is that of every rank's weights; without it, each has its stage's. Two stopwatches time how long a
-    pass waits for its weights.
+    pass waits for its weights. The buckets that only this rank and its ``twin`` hold are twinned. ``on_reduce`` hears
+    of each bucket's sum as it starts, with its work.
     """
 
-    def __init__(self, shards: Sequence[Shard], layout: RankLayout, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, shards: Sequence[Shard], layout: RankLayout, dtype: torch.dtype | None = None, twin: int | None = None
+    ) -> None:
         self._layout, self._dtype = layout, dtype or layout.dtype
         self._shards = {shard.spec.name: shard for shard in shards}
         specs = specs_by_role([shard.spec for shard in shards], layout)
         self.shapes = dict(sorted({spec.name: spec.shape for held in specs for spec in held}.items()))
-        self.buckets = []
+        self.buckets: list[LocalBucket] = []
+        self.on_reduce: Callable[[LocalBucket, Any], None] | None = None
+        self._hooks: list[Any] = []
+        self._users: list[nn.Module] = []
         for bucket in make_buckets(specs, [len(ranks) for ranks in layout.roles]):
             if layout.role in bucket.roles:
                 holders = layout.holders(bucket.roles)
-                self.buckets.append(LocalBucket(bucket, holders, dtype or holders.wire_dtype, layout.device))
+                twinned = len(holders.shares) == 2 and any(twin in layout.roles[role] for role in bucket.roles)
+                wire_dtype = dtype or holders.wire_dtype
+                self.buckets.append(LocalBucket(bucket, holders, wire_dtype, layout.device, twinned=twinned))
         self._buckets_of: dict[str, list[LocalBucket]] = defaultdict(list)
         for local in self.buckets:
             for name in local.names:
@@ -89,6 +97,7 @@ class DistributedParameters:
     def gather_ahead_of(self, users: Mapping[nn.Module, Sequence[nn.Parameter]]) -> None:
         """Lets each module wait for the weights that are first used in it. A pass waits for all others at its start."""
         names = {shard.parameter: name for name, shard in self._shards.items()}
+        self._users = list(users)
         later = set()
         for module, parameters in users.items():
             used = [names[parameter] for parameter in parameters if parameter in names]
@@ -109,7 +118,7 @@ class DistributedParameters:
         """Afterwards each bucket's ``own_gradients`` are the sum over all ranks."""
         self.wait_for_weights()
         for bucket in self.buckets[self._started :]:
-            bucket.start_reduce()
+            self._start_reduce(bucket)
         for bucket in self.buckets:
             bucket.wait_for_gradients()
 
@@ -120,7 +129,8 @@ class DistributedParameters:
     def start_gather(self) -> None:
         """Collective. Sends the owners' master weights towards every holder's model, in the forward pass's order."""
         for bucket in reversed(self.buckets):
-            bucket.start_gather()
+            if not bucket.twinned:
+                bucket.start_gather()
         if not self._layout.gathers_during_forward:
             self.wait_for_weights()
 
@@ -131,8 +141,19 @@ class DistributedParameters:
 
     def gather(self) -> None:
         """Collective. Afterwards every holder's model has the owners' master weights."""
-        self.start_gather()
+        for bucket in reversed(self.buckets):
+            bucket.start_gather()
         self.wait_for_weights()
+
+    def close(self) -> None:
+        """Frees the parameters for another ``DistributedParameters``. It waits for nothing."""
+        for hook in self._hooks:
+            hook.remove()
+        for module in self._users:
+            call_before(module, lambda: None)
+        for shard in self._shards.values():
+            shard.parameter.grad = None
+        self.on_reduce = None
 
     def _buckets_with(self, names: Sequence[str]) -> list[LocalBucket]:
         return list(dict.fromkeys(bucket for name in names for bucket in self._buckets_of[name]))
@@ -167,7 +188,8 @@ class DistributedParameters:
             piece, total = parts[0]
             adds_in_place = self._dtype == torch.float32 and self._is_whole(piece)
             shard.parameter.grad = total if adds_in_place else None
-            shard.parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, shard, parts))
+            hook = partial(self._on_gradient, shard, parts)
+            self._hooks.append(shard.parameter.register_post_accumulate_grad_hook(hook))
 
     def _is_whole(self, piece: Piece) -> bool:
         return piece.elements == self._shards[piece.name].parameter.numel()
@@ -197,8 +219,13 @@ class DistributedParameters:
             bucket = self.buckets[self._started]
             if self._incomplete[bucket] or bucket.holders.spans_stages:
                 return
-            bucket.start_reduce()
+            self._start_reduce(bucket)
             self._started += 1
+
+    def _start_reduce(self, bucket: LocalBucket) -> None:
+        work = bucket.start_reduce()
+        if self.on_reduce:
+            self.on_reduce(bucket, work)
 
 
 def _wait_for(buckets: Sequence[LocalBucket], stopwatch: Stopwatch) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -18,14 +19,32 @@ _reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.re
 _all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
+@dataclass(eq=False)
+class MirroredPart:
+    """What another rank owns of a bucket, on the rank that keeps a copy. To an optimizer it is as an own part."""
+
+    own_pieces: list[Piece]
+    master: torch.Tensor
+    own_gradients: torch.Tensor
+
+    def split_own(self, part: torch.Tensor) -> list[torch.Tensor]:
+        return split_into(part, self.own_pieces)
+
+
 class LocalBucket:
     """A bucket that this rank holds. Of its own part it also has the ``master`` weights, in fp32.
 
     Both calls work in place. The weights arrive where the model uses them, if the bucket holds them. Those that lie
     apart, or in another type than they travel in, arrive in the gradients' memory, which is free between two steps.
+
+    A ``twinned`` bucket has two holders, which mirror each other. Each needs the whole sum and updates all the weights,
+    so one all-reduce takes the place of both calls.
     """
 
-    def __init__(self, bucket: Bucket, holders: Holders, wire_dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, bucket: Bucket, holders: Holders, wire_dtype: torch.dtype, device: torch.device, *, twinned: bool = False
+    ) -> None:
+        self._bucket, self.roles, self.twinned = bucket, bucket.roles, twinned
         self.pieces, self.holders, self.wire_dtype = bucket.pieces, holders, wire_dtype
         self.names = {piece.name for piece in bucket.pieces}
         self._device = device
@@ -59,6 +78,14 @@ class LocalBucket:
             self._weights = self._divided(self._gradients.whole.view(self.wire_dtype)[: self._edges[-1]])
         return split_into(self._gradients.whole, self.pieces)
 
+    def hold_twin_part(self) -> MirroredPart:
+        """The other holder's part of a twinned bucket, in this bucket's own memory as far as that goes."""
+        index = 1 - self.holders.index
+        self._other = other = slice(self._edges[index], self._edges[index + 1])
+        gradients = self._gradients.whole[other]
+        self._twin_master = torch.zeros_like(gradients) if self._keeps_master else self._weights.whole[other]
+        return MirroredPart(list(self._bucket.between(other.start, other.stop)), self._twin_master, gradients)
+
     def split_own(self, part: torch.Tensor) -> list[torch.Tensor]:
         """A view of the master, or of the own gradients, for each of ``own_pieces``."""
         return split_into(part, self.own_pieces)
@@ -68,8 +95,13 @@ class LocalBucket:
         if not (self.gathering and self.weights_apart):
             self._gradients.whole.zero_()
 
-    def start_reduce(self) -> None:
-        self._work = self._gradients.start_reduce(self.holders.group)
+    def start_reduce(self) -> Any:
+        """Returns the work, or None for a lone holder."""
+        if self.twinned:
+            self._work = dist.all_reduce(self._gradients.whole, group=self.holders.group, async_op=True)
+        else:
+            self._work = self._gradients.start_reduce(self.holders.group)
+        return self._work
 
     def wait_for_gradients(self) -> None:
         self._wait()
@@ -79,6 +111,14 @@ class LocalBucket:
             self._weights.own.copy_(self.master)
         self._work = self._weights.start_gather(self.holders.group)
         self.gathering = True
+
+    def renew_from_masters(self) -> None:
+        """In place of the gather of a twinned bucket, once both its parts are updated."""
+        if self._keeps_master:
+            self._weights.own.copy_(self.master)
+            self._weights.whole[self._other].copy_(self._twin_master)
+            self.gathering = True
+            self.wait_for_weights()
 
     def wait_for_weights(self) -> None:
         if not self.gathering:

@@ -12,10 +12,11 @@ from uniorch.core.worker_protocol import OPERATOR_CLASSES, RankTiming
 from uniorch.train.parallel.host_group import host_group
 
 _SUMS = ("squared_norm", "loss_sum", "targets", "input_tokens")
-_FLAGS = ("stop", "restart", "new_split")
+_FLAGS = ("stop", "restart", "pause", "save", "new_split")
 _TIMING = np.dtype(
     [
-        *((name, "f8") for name in ("busy_seconds", "pass_seconds", "update_seconds", "work", "peak_seconds")),
+        *((name, "f8") for name in ("busy_seconds", "pass_seconds", "update_seconds", "mirror_seconds")),
+        *((name, "f8") for name in ("work", "peak_seconds")),
         *((name, "i8") for name in ("input_tokens", "peak_memory_bytes", "samples")),
         ("operator_shares", "f8", (len(OPERATOR_CLASSES),)),
     ]
@@ -36,6 +37,8 @@ class StepTotals:
     input_tokens: float = 0.0
     stop: bool = False
     restart: bool = False
+    pause: bool = False
+    save: bool = False
     new_split: bool = False
 
 
@@ -53,7 +56,7 @@ def gather_timings(own: RankTiming, samples: int, peak_seconds: float | None) ->
     """Collective. Rank 0 gets a record of these for each rank, and the others none."""
     values = {**vars(own), "samples": samples, "peak_seconds": -1 if peak_seconds is None else peak_seconds}
     record = np.array([tuple(values[name] or 0 for name in _TIMING.names or ())], _TIMING)
-    records = np.zeros((dist.get_world_size() if dist.get_rank() == 0 else 0, 1), _TIMING)
+    records = np.zeros((host_group().size() if dist.get_rank() == 0 else 0, 1), _TIMING)
     places = list(torch.from_numpy(records.view(np.int64))) if len(records) else None
     dist.gather(torch.from_numpy(record.view(np.int64)), places, 0, host_group())
     return records[:, 0]
@@ -66,10 +69,11 @@ def rank_timings(records: np.ndarray, step_seconds: float) -> tuple[RankTiming, 
             pass_seconds=ended,
             input_tokens=tokens,
             update_seconds=update,
+            mirror_seconds=mirror,
             operator_shares=tuple(shares.tolist()) if shares.any() else (),
             work=work,
             peak_memory_bytes=memory,
             mfu=None if at_peak < 0 else at_peak / step_seconds,
         )
-        for busy, ended, update, work, at_peak, tokens, memory, _, shares in records.tolist()
+        for busy, ended, update, mirror, work, at_peak, tokens, memory, _, shares in records.tolist()
     )

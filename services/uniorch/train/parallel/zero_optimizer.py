@@ -27,15 +27,20 @@ class Part(Protocol):
     def split_own(self, part: torch.Tensor) -> list[torch.Tensor]: ...
 
 
-class Parameters(Protocol):
-    """A rank's weights under either kind of sharding. ``DistributedParameters`` explains the members."""
+class Parts(Protocol):
+    """Some parts of the trained weights, and the whole shapes of all of those."""
 
     shapes: dict[str, tuple[int, ...]]
-    waiting_at_start: Stopwatch
-    waiting_in_modules: Stopwatch
 
     @property
     def buckets(self) -> Sequence[Part]: ...
+
+
+class Parameters(Parts, Protocol):
+    """A rank's weights under either kind of sharding. ``DistributedParameters`` explains the members."""
+
+    waiting_at_start: Stopwatch
+    waiting_in_modules: Stopwatch
 
     def begin_step(self, microbatches: int) -> None: ...
 
@@ -49,6 +54,8 @@ class Parameters(Protocol):
 
     def gather(self) -> None: ...
 
+    def close(self) -> None: ...
+
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
     """For ``step`` (from 1), as transformers' schedules give it: warm-up starts at 0, and decay ends after the end."""
@@ -61,13 +68,13 @@ def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
 
 
 class ZeroOptimizer:
-    """The optimizer of the pieces that this rank owns, whose state no other rank has.
+    """The optimizer of the pieces that this rank owns, or of those that it mirrors.
 
     ``updates`` counts the steps that each weight has taken. It is the same on every rank.
     """
 
-    def __init__(self, settings: OptimizerSettings, weights: Parameters, fused: bool) -> None:
-        self._weights = weights
+    def __init__(self, settings: OptimizerSettings, weights: Parts, fused: bool) -> None:
+        self._flat_gradients = [bucket.own_gradients for bucket in weights.buckets if bucket.own_pieces]
         # Of a vendor's fused kernels only plain AdamW is probed. Torch's own also have SGD, and a gradient scale.
         own_kernels = all(bucket.master.device.type in ("cpu", "cuda") for bucket in weights.buckets)
         self._scales_in_kernel = fused and own_kernels
@@ -88,13 +95,18 @@ class ZeroOptimizer:
         else:
             self._optimizer = torch.optim.SGD(groups, momentum=settings.momentum, **options)
             self._moments = ["momentum_buffer"] if settings.momentum else []
-        for master in self._masters:
-            self._optimizer.state[master] = {moment: torch.zeros_like(master) for moment in self._moments}
-            self._optimizer.state[master]["step"] = torch.zeros((), device=master.device if fused else "cpu")
+        # Each bucket's master and moments, whole.
+        self.flat_state = [
+            [bucket.master, *(torch.zeros_like(bucket.master) for _ in self._moments)] for bucket in weights.buckets
+        ]
+        for bucket, masters, (_, *moments) in zip(weights.buckets, by_bucket, self.flat_state, strict=True):
+            for master, *values in zip(masters, *map(bucket.split_own, moments), strict=True):
+                self._optimizer.state[master] = dict(zip(self._moments, values, strict=True))
+                self._optimizer.state[master]["step"] = torch.zeros((), device=master.device if fused else "cpu")
 
     def squared_gradient_norm(self, device: torch.device) -> torch.Tensor:
         """Of this rank's pieces. Every piece has one owner, so the ranks' values add up to the whole model's."""
-        parts = [bucket.own_gradients for bucket in self._weights.buckets if bucket.own_pieces]
+        parts = self._flat_gradients
         if not parts:
             return torch.zeros((), device=device)
         if device.type != "cpu":
@@ -107,23 +119,29 @@ class ZeroOptimizer:
         active = {name for name, is_used in zip(self.updates, used, strict=True) if is_used}
         for name in active:
             self.updates[name] += 1
+        if not self._masters:
+            return
         for piece, master, gradient in zip(self._pieces, self._masters, self._gradients, strict=True):
             master.grad = gradient if piece.name in active else None
-        if self._scales_in_kernel and self._masters:  # It divides by this as it reads, as for torch's GradScaler.
+        if self._scales_in_kernel:  # It divides by this as it reads, as for torch's GradScaler.
             self._optimizer.grad_scale = torch.full((), 1 / gradient_factor, device=self._masters[0].device)
         else:
-            for bucket in self._weights.buckets:
-                bucket.own_gradients.mul_(gradient_factor)
+            for gradients in self._flat_gradients:
+                gradients.mul_(gradient_factor)
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         self._optimizer.step()
 
     def tensors(self) -> Iterator[tuple[str, Piece, torch.Tensor]]:
         """All that a checkpoint needs from this rank: the master weights and the moments of each piece."""
+        for piece, tensors in self.by_piece():
+            for kind, values in zip([WEIGHT, *self._moments], tensors, strict=True):
+                yield kind, piece, values
+
+    def by_piece(self) -> Iterator[tuple[Piece, list[torch.Tensor]]]:
+        """Each piece's master weights, followed by its moments."""
         for piece, master in zip(self._pieces, self._masters, strict=True):
-            yield WEIGHT, piece, master
-            for moment in self._moments:
-                yield moment, piece, self._optimizer.state[master][moment]
+            yield piece, [master, *(self._optimizer.state[master][moment] for moment in self._moments)]
 
     def restore_updates(self, updates: Mapping[str, int]) -> None:
         self.updates.update(updates)

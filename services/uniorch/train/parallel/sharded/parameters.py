@@ -75,9 +75,10 @@ class ShardedParameters:
             for place, wholes in self._wholes.items()
         }
         self._walk = self._served.pop(self._place)
+        self._hooks = []
         for name, units in {piece.name: each.units for each, _ in own if each.trained for piece in each.pieces}.items():
             hook = partial(self._on_gradient, name, self._wholes[self._place][units])
-            self._weights[name].shard.parameter.register_post_accumulate_grad_hook(hook)
+            self._hooks.append(self._weights[name].shard.parameter.register_post_accumulate_grad_hook(hook))
         self._serving: list[Future[None]] = []
         self._training = False
         self._used: set[str] = set()
@@ -148,6 +149,11 @@ class ShardedParameters:
         """Collective. Afterwards the weights that stay gathered are the owners'."""
         self._kept.start_gather()
         self._kept.wait_for_weights()
+
+    def close(self) -> None:
+        """Lets go of the parameters, whose hooks the garbage collector cannot see. It waits for nothing."""
+        for hook in self._hooks:
+            hook.remove()
 
     def _workspace(self, place: Place, layer_elements: int) -> Workspace:
         layers = [layer for at, chunk in self._replicas[place.pace].chunks() if at == place.position for layer in chunk]
