@@ -191,6 +191,7 @@ class JobFile(Settings):
     checkpoint_every: Steps = 500
     checkpoint_minutes: Annotated[Real, Field(ge=0, le=10**6)] = 15.0
     keep_checkpoints: Steps = 3
+    hang_seconds: Annotated[Real, Field(ge=0, le=10**9)] | None = None
     tensorboard: bool = False
     trace_steps: Annotated[Whole, Field(ge=0, le=20)] = 0
     optimizer: Optimizer = Optimizer()
