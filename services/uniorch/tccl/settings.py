@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +27,7 @@ class Settings:
     crc: bool = True
     compression: str = "auto"
     secret: str = ""
+    cut_seconds: float = math.inf
 
     @classmethod
     def from_environment(cls) -> Settings:
@@ -36,6 +39,7 @@ class Settings:
             crc=_read_switch("CRC", ("on", "off")) == "on",
             compression=_read_switch("COMPRESSION", ("auto", "on", "off")),
             secret=os.environ.get(PREFIX + "SECRET", ""),
+            cut_seconds=_read_seconds("CUT_SECONDS"),
         )
 
 
@@ -45,6 +49,14 @@ def refuse(name: str, value: str, known: Sequence[str]) -> SettingError:
 
 def _read(name: str, default: str) -> str:
     return os.environ.get(PREFIX + name, "").strip().lower() or default
+
+
+def _read_seconds(name: str) -> float:
+    value = _read(name, "inf")
+    with contextlib.suppress(ValueError):
+        if float(value) > 0:
+            return float(value)
+    raise SettingError(f"{PREFIX}{name}={value} is not a time; give a number of seconds above 0")
 
 
 def _read_switch(name: str, choices: Sequence[str]) -> str:

@@ -36,6 +36,14 @@ def configure(topology: Topology | None = None, secret: str | None = None, plugi
     creation.use(Configuration(topology, secret, plugins))
 
 
+def abort(reason: str) -> None:
+    """From any thread: fails this rank's start-up and all its calls, outstanding and future, until :func:`configure`.
+
+    ``destroy_process_group`` then waits for no peer.
+    """
+    creation.interruption().trigger(reason)
+
+
 def status(group: dist.ProcessGroup | None = None) -> Status:
     group = creation.tccl_part(group or dist.group.WORLD)
     if group is None:

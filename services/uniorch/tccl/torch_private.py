@@ -41,6 +41,12 @@ def keep_from_compiler(*classes: type) -> None:
         method._torchdynamo_disable = True  # type: ignore[attr-defined]
 
 
+def forget_failed_world() -> None:
+    """Torch counts a world that did not start, and would name this rank's next one unlike its peers'."""
+    if not dist.is_initialized():
+        dist.distributed_c10d._world.group_count = 0
+
+
 class GroupBase(_ProcessGroup):
     """What torch expects of a process group written in Python, beyond the collectives."""
 

@@ -16,7 +16,7 @@ import uniorch.tccl.torch as tccl
 from benchmarks.rigs import namespaces
 from tests.needs import need, need_root
 from tests.support.ranks import PROCESSES
-from tests.tccl.job import Job, receive, summed
+from tests.tccl.job import Job, attempt, receive, summed
 from uniorch.builtin.transports import shm
 from uniorch.core.host import network
 from uniorch.tccl.errors import SettingError
@@ -95,6 +95,24 @@ def test_a_connection_that_goes_silent_is_replaced_within_the_deadline(hosts):
     need(shutil.which("nft"), "needs nftables")
     job = Job(2, prepare=functools.partial(enter, hosts, ""), head=hosts[0].address, timeout_seconds=16)
     assert job.run(lose_the_connection_silently) == [(True, 1)] * 2
+
+
+def lose_the_wire(rank):
+    assert summed()
+    dist.barrier()
+    if rank == 0:
+        subprocess.run(["ip", "link", "set", "fast", "down"], check=True)
+    return attempt(summed)
+
+
+def test_a_cut_wire_fails_a_call_long_before_its_deadline(hosts):
+    job = Job(2, {"cut_seconds": "1"}, prepare=functools.partial(enter, hosts, "fast"), head=hosts[0].address)
+    try:
+        failures = job.outcomes(lose_the_wire)
+    finally:
+        hosts[0].run("ip link set fast up")
+    for rank, failure in enumerate(failures):
+        assert f"rank {1 - rank} is cut off from rank {rank}" in failure.message and failure.seconds < 60
 
 
 def resolve_the_head_to_loopback(hosts, rank):

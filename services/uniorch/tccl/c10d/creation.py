@@ -11,7 +11,8 @@ from uniorch.tccl.c10d.process_group import TcclProcessGroup
 from uniorch.tccl.connect.bootstrap import Configuration
 from uniorch.tccl.connect.context import Context
 from uniorch.tccl.connect.rendezvous import Rendezvous
-from uniorch.tccl.torch_private import groups_by_device, serve_functional_operators
+from uniorch.tccl.interruption import Interruption
+from uniorch.tccl.torch_private import forget_failed_world, groups_by_device, serve_functional_operators
 
 _configuration = Configuration()
 
@@ -25,6 +26,11 @@ def use(configuration: Configuration) -> None:
     _configuration = configuration
 
 
+def interruption() -> Interruption:
+    """That of every group made since the configuration was set."""
+    return _configuration.interruption
+
+
 def tccl_part(group: dist.ProcessGroup | None) -> TcclProcessGroup | None:
     """The group itself, or the part of a mixed group that TCCL serves."""
     if isinstance(group, MixedGroup):
@@ -34,7 +40,11 @@ def tccl_part(group: dist.ProcessGroup | None) -> TcclProcessGroup | None:
 
 def create_group(options: Any, backend_options: Any) -> TcclProcessGroup | MixedGroup:
     serve_functional_operators()
-    group = _create_own(options, libraries=not isinstance(backend_options, HostOnly))
+    try:
+        group = _create_own(options, libraries=not isinstance(backend_options, HostOnly))
+    except BaseException:
+        forget_failed_world()
+        raise
     try:
         by_device = groups_by_device(group, options, None if isinstance(backend_options, HostOnly) else backend_options)
     except BaseException:
@@ -52,7 +62,7 @@ def _create_own(options: Any, libraries: bool) -> TcclProcessGroup:
         return TcclProcessGroup(options.store, world.context, group, owns_context=False)
 
     # The world group; or a subgroup of another backend's world, which has to make links of its own.
-    rendezvous = Rendezvous(options.store, options.group_rank, options.group_size, timeout_seconds)
+    rendezvous = Rendezvous(options.store, options.group_rank, options.group_size, timeout_seconds, interruption())
     context = Context(
         rendezvous, Configuration(None, _configuration.secret, _configuration.plugins) if members else _configuration
     )

@@ -9,7 +9,7 @@ import operator
 import resource
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from uniorch.core.host import network
@@ -21,6 +21,7 @@ from uniorch.tccl.connect.routes import Routes, open_routes
 from uniorch.tccl.connect.survey import Survey
 from uniorch.tccl.engine import signature
 from uniorch.tccl.errors import SettingError, TcclError
+from uniorch.tccl.interruption import Interruption
 from uniorch.tccl.reactor import Reactor
 from uniorch.tccl.settings import PREFIX, Settings, refuse
 from uniorch.tccl.topology import Rank, Topology
@@ -36,6 +37,7 @@ class Configuration:
     topology: Topology | None = None
     secret: str | None = None
     plugins: Plugins | None = None
+    interruption: Interruption = field(default_factory=Interruption)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ import atexit
 import functools
 import itertools
 import os
+import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 
@@ -53,6 +54,7 @@ class Context:
         self.engine = ProgressEngine(peers, watchdog, self._reactor)
         self.native_thread = NativeThread() if self.connections.adapter else None
         _open.add(self)
+        rendezvous.interruption.subscribe(_weakly(self.engine.interrupt))
         # Registered last, so that it runs before a native library's own handler shuts that library down.
         atexit.register(self.close)
         try:
@@ -113,7 +115,7 @@ class Context:
         if self.native_thread is not None:
             for group in self.engine.watchdog.groups.values():
                 group.close_library()
-            self.native_thread.close(CLOSE_GRACE_SECONDS)
+            self.native_thread.close(0 if self.engine.interrupted else CLOSE_GRACE_SECONDS)
         self.connections.routes.close()
         self._reactor.close()
 
@@ -156,6 +158,17 @@ class Context:
         self.engine.wait(call)
         if call.error is not None:
             raise call.error
+
+
+def _weakly(method: Callable[[str], None]) -> Callable[[str], None]:
+    """A configuration outlives the engines that were made with it."""
+    reference = weakref.WeakMethod(method)
+
+    def call(reason: str) -> None:
+        if alive := reference():
+            alive(reason)
+
+    return call
 
 
 def _forget_all() -> None:

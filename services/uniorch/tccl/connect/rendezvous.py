@@ -17,6 +17,7 @@ import torch.distributed as dist
 from uniorch.core.errors import UniOrchError
 from uniorch.core.host import network
 from uniorch.tccl.errors import TcclError, name_ranks
+from uniorch.tccl.interruption import Interruption
 
 LONGEST_NAP_SECONDS = 0.05
 LAST_WORD_SECONDS = 2.0
@@ -31,7 +32,10 @@ class Rendezvous:
     Each start therefore works under a fresh name. Rank 0 picks it, and hands it out against each rank's fresh nonce.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout_seconds: float) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout_seconds: float, interruption: Interruption | None = None
+    ) -> None:
+        self.interruption = interruption or Interruption()
         self.rank = rank
         self.size = size
         self.timeout_seconds = timeout_seconds
@@ -43,15 +47,18 @@ class Rendezvous:
     @functools.cached_property
     def store(self) -> dist.Store:
         """This start's own part of the store. Asking for it waits for rank 0's first round."""
-        return dist.PrefixStore(self._name if self.rank == 0 else self._ask_for_name(), self._lobby)
+        name = self._name if self.rank == 0 else self.interruption.interruptibly(self._ask_for_name)
+        return dist.PrefixStore(name, self._lobby)
 
     def agree(self, topic: str, mine: Any, decide: Callable[[list[Any]], Any]) -> Any:
         """What ``decide`` makes, on rank 0, of every rank's value. All of these travel as JSON.
 
         A rank that hands in an exception makes all of them raise, and so does a ``TcclError`` from ``decide``.
         """
-        failed = isinstance(mine, Exception)
-        store, key = self.store, f"{topic}/answer"
+        return self.interruption.interruptibly(functools.partial(self._agree, self.store, topic, mine, decide))
+
+    def _agree(self, store: dist.Store, topic: str, mine: Any, decide: Callable[[list[Any]], Any]) -> Any:
+        failed, key = isinstance(mine, Exception), f"{topic}/answer"
         try:
             store.set(f"{topic}/{self.rank}", json.dumps({"error": str(mine)} if failed else {"value": mine}))
             if self.rank == 0:
@@ -114,6 +121,7 @@ class Rendezvous:
             range(self.size)[first : first + RANKS_PER_REQUEST] for first in range(1, self.size, RANKS_PER_REQUEST)
         ]
         while batches := [batch for batch in batches if not self.store.check([keys[rank] for rank in batch])]:
+            self.interruption.check()
             waited_seconds = time.monotonic() - started
             if waited_seconds > self.timeout_seconds:
                 raise TimeoutError

@@ -45,6 +45,7 @@ class ProgressEngine:
         self._driver = threading.Lock()
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stopped: TcclError | None = None
+        self.interrupted: TcclError | None = None
         self._closing = False
         self._tick_at = 0.0
         self._longest_sleep_seconds = math.inf
@@ -56,15 +57,15 @@ class ProgressEngine:
 
     @property
     def running(self) -> bool:
-        return self._stopped is None
+        return self._stopped is None and self.interrupted is None
 
     def in_progress_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
     def submit(self, call: Call) -> None:
         """Queues a call. It runs once the caller waits for it or hands it over."""
-        if self._stopped is not None:
-            raise TcclError(str(self._stopped), self._stopped.ranks)
+        if error := self._stopped or self.interrupted:
+            raise TcclError(str(error), error.ranks)
         self._submitted.append(call)
 
     def hand_over(self) -> None:
@@ -75,12 +76,18 @@ class ProgressEngine:
         else:
             self._wake_ups.put(None)
 
+    def interrupt(self, reason: str) -> None:
+        """From any thread: fails every call of every group, and blames nobody."""
+        self.interrupted = TcclError(reason)
+        self._wake_ups.put(None)
+        self.reactor.wake()
+
     def abort(self, group: Group, error: TcclError) -> None:
         def steps() -> Steps:
             self.watchdog.fail(group, error, group.started or 1)
             yield
 
-        if self._stopped is None:
+        if self.running:
             call = Call(group, self.reactor, 0, b"", object())
             call.steps = steps()
             self.submit(call)
@@ -108,7 +115,7 @@ class ProgressEngine:
 
     def close(self) -> None:
         """Gives outstanding collectives and unacknowledged messages a bounded time, and tells the peers."""
-        if self._stopped is None:
+        if self.running:
             for call in [
                 *self._submitted.copy(),
                 *(call for calls in [*self._queues.values()] for call in calls.copy()),
@@ -123,6 +130,8 @@ class ProgressEngine:
         self._thread.join(CLOSE_GRACE_SECONDS)
         if self._driver.acquire(timeout=CLOSE_GRACE_SECONDS):
             try:
+                if self._stopped is None and self.interrupted:
+                    self._give_up(self.interrupted)
                 if self._stopped is None:
                     self._stop(
                         TcclError(f"rank {self.rank} has shut TCCL down", [self.rank]), self.watchdog.last_failure
@@ -165,6 +174,9 @@ class ProgressEngine:
         resting = False
         try:
             while not self._closing and self._stopped is None:
+                if self.interrupted:
+                    self._give_up(self.interrupted)
+                    break
                 moves = reactor.moves
                 self._advance()
                 if awaited is not None and awaited.done:
@@ -265,8 +277,14 @@ class ProgressEngine:
         self._cancel(error)
         self.peers.say_farewell(reason)
 
+    def _give_up(self, error: TcclError) -> None:
+        for group in [*self.watchdog.groups.values()]:
+            group.failure = group.failure or error
+            group.calls_in_library()  # A library that is asked about a failed group aborts its calls.
+        self._stop(error, str(error))
+
     def _linger(self) -> None:
-        deadline = time.monotonic() + CLOSE_GRACE_SECONDS
+        deadline = time.monotonic() + (0 if self.interrupted else CLOSE_GRACE_SECONDS)
         while time.monotonic() < deadline and not all(p.gone or p.link.drained for p in self.peers.linked.values()):
             self.reactor.flush()
             self.reactor.dispatch(self.reactor.sleep(TICK_SECONDS))

@@ -43,10 +43,23 @@ class TcpEndpoint(DialingEndpoint[TcpLink]):
 
     def _call(self, peer: int, link: TcpLink) -> socket.socket:
         setup, deadline = self._setup, time.monotonic() + ATTEMPT_SECONDS
-        with closed_on_error(socket.create_connection(self._address(peer), ATTEMPT_SECONDS)) as connection:
+        with closed_on_error(self._reach(peer, link)) as connection:
             if handshake.introduce(self._tuned(connection, peer), setup.secret, setup.rank, deadline) != peer:
                 raise handshake.HandshakeError("another rank answered")
             handshake.read_exactly(connection, len(ACCEPTED), deadline)
+        return connection
+
+    def _reach(self, peer: int, link: TcpLink) -> socket.socket:
+        """The peer's kernel answers however busy the peer is, so only a network that is cut keeps this failing."""
+        cut_seconds = self._setup.settings.cut_seconds
+        since = link.unreachable_since = link.unreachable_since or time.monotonic()
+        try:
+            connection = socket.create_connection(self._address(peer), min(ATTEMPT_SECONDS, cut_seconds / 2))
+        except OSError as error:
+            if time.monotonic() - since >= cut_seconds and not link.connected:
+                link.give_up(f"is cut off from rank {self._setup.rank}: {error}{self._advice(peer)}")
+            raise
+        link.unreachable_since = None
         return connection
 
     def _accept(self, peer: int, link: TcpLink, connection: socket.socket) -> None:
@@ -72,7 +85,8 @@ class TcpEndpoint(DialingEndpoint[TcpLink]):
     def _tuned(self, connection: socket.socket, peer: int) -> socket.socket:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        seconds = int(min(max(self._setup.timeout_seconds / 4, MIN_SILENCE_SECONDS), MAX_SILENCE_SECONDS))
+        patience_seconds = min(self._setup.timeout_seconds / 4, self._setup.settings.cut_seconds / 2)
+        seconds = int(min(max(patience_seconds, MIN_SILENCE_SECONDS), MAX_SILENCE_SECONDS))
         options = {"TCP_KEEPIDLE": seconds // 2, "TCP_KEEPINTVL": 1, "TCP_USER_TIMEOUT": seconds * 1000}
         for name, value in options.items():
             with contextlib.suppress(AttributeError, OSError):

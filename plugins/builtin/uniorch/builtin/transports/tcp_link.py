@@ -71,6 +71,7 @@ class TcpLink(DialedLink):
     ) -> None:
         super().__init__(reactor, dial)
         self.ever_connected = False
+        self.unreachable_since: float | None = None
         self._peer = peer
         self._flags = CHECKED if checked else 0
         self._compressing = compressing
@@ -154,6 +155,7 @@ class TcpLink(DialedLink):
             self.counters["reconnections"] += 1
         self._socket, self._resuming = connection, self.ever_connected
         self.connected = self.ever_connected = True
+        self.unreachable_since = None
         self._reactor.watch(self, connection.fileno())
         self._acknowledge()
 
