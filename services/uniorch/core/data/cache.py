@@ -9,7 +9,7 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -59,18 +59,27 @@ def known_digest(path: Path) -> str | None:
     return noted["digest"] if noted and noted.get("state") == _state(path) else None
 
 
-def file_digest(path: Path) -> str:
-    """The SHA-256 of the file's content."""
+def file_digest(path: Path, advance: Callable[[], None] | None = None) -> str:
+    """The SHA-256 of the file's content, which is read only if it has changed."""
     with explained(path):
         if known := known_digest(path):
             return known
-        status, state, digest = path.stat(), _state(path), hashlib.sha256()
+        status, state = path.stat(), _state(path)
         settled = time.time() - status.st_ctime > _SETTLED_SECONDS
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
+        digest = content_digest(path, advance)
     if settled and status.st_size >= _NOTED_BYTES:
-        note(str(path), {"state": state, "digest": digest.hexdigest()})
+        note(str(path), {"state": state, "digest": digest})
+    return digest
+
+
+def content_digest(path: Path, advance: Callable[[], None] | None = None) -> str:
+    """``advance`` is called after each block."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+            if advance:
+                advance()
     return digest.hexdigest()
 
 
@@ -79,18 +88,23 @@ def _state(path: Path) -> list[int]:
     return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
+def limit_bytes(variable: str, default_gb: int) -> float:
+    written = os.environ.get(variable) or str(default_gb)
+    try:
+        limit = float(written) * (1 << 30)
+    except ValueError:
+        limit = math.nan
+    if not limit >= 0:
+        raise InputError(f"{variable}: '{written:.40}' is not a size; give a number of GiB, such as 50")
+    return limit
+
+
 class TokenCache:
     """A folder for each key. Whoever makes, reads or removes one holds its lock."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        written = os.environ.get(LIMIT_VARIABLE) or str(DEFAULT_LIMIT_GB)
-        try:
-            self._limit_bytes = float(written) * (1 << 30)
-        except ValueError:
-            self._limit_bytes = math.nan
-        if not self._limit_bytes >= 0:
-            raise InputError(f"{LIMIT_VARIABLE}: '{written:.40}' is not a size; give a number of GiB, such as 50")
+        self._limit_bytes = limit_bytes(LIMIT_VARIABLE, DEFAULT_LIMIT_GB)
 
     def is_writable(self) -> bool:
         with suppress(OSError):
@@ -103,7 +117,7 @@ class TokenCache:
         folder = self._folder / key
         while True:
             folder.mkdir(parents=True, exist_ok=True)
-            with _locked(folder, wait=True) as held:
+            with locked(folder, wait=True) as held:
                 if held:  # Otherwise it was evicted while we waited.
                     os.utime(folder)
                     self._evict()
@@ -116,21 +130,21 @@ class TokenCache:
 
     def _evict(self) -> None:
         with suppress(OSError):
-            for path in _newest_first(self._folder / ".notes")[MAX_NOTES:]:
+            for path in newest_first(self._folder / ".notes")[MAX_NOTES:]:
                 path.unlink()
         kept_bytes = 0
-        for count, folder in enumerate(_newest_first(self._folder)):
+        for count, folder in enumerate(newest_first(self._folder)):
             with suppress(OSError):
                 size = sum({(each := file.stat()).st_ino: each.st_size for file in folder.rglob("*")}.values())
                 if kept_bytes + size > self._limit_bytes or count >= MAX_ENTRIES:
-                    with _locked(folder, wait=False) as held:
+                    with locked(folder, wait=False) as held:
                         if held:
                             shutil.rmtree(folder)
                             continue
                 kept_bytes += size
 
 
-def _newest_first(folder: Path) -> list[Path]:
+def newest_first(folder: Path) -> list[Path]:
     times = {}
     for path in folder.glob("[!.]*"):
         with suppress(FileNotFoundError):
@@ -139,7 +153,7 @@ def _newest_first(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _locked(folder: Path, *, wait: bool) -> Iterator[bool]:
+def locked(folder: Path, *, wait: bool, while_waiting: Callable[[], None] | None = None) -> Iterator[bool]:
     """Yields whether we hold the lock of the folder that now has this name."""
     try:
         file = (lock := folder / ".lock").open("ab")
@@ -148,6 +162,9 @@ def _locked(folder: Path, *, wait: bool) -> Iterator[bool]:
         return
     with file:
         try:
+            while while_waiting and not _try_lock(file.fileno()):
+                while_waiting()
+                time.sleep(0.05)
             fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
             held = os.path.samestat(os.fstat(file.fileno()), lock.stat())
         except (BlockingIOError, FileNotFoundError):
@@ -155,3 +172,10 @@ def _locked(folder: Path, *, wait: bool) -> Iterator[bool]:
         except OSError:
             held = True  # Some cluster file systems are mounted without locks.
         yield held
+
+
+def _try_lock(descriptor: int) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
