@@ -45,7 +45,7 @@ class FileCache:
     def place(
         self, digest: str, size_bytes: int, target: Path, fetch: Callable[[Path], None], advance: Callable[[], None]
     ) -> None:
-        """Puts that content at ``target``. If the cache lacks it, ``fetch`` completes and verifies the file it is given.
+        """Puts that content at ``target``. If the cache lacks it, ``fetch`` completes and verifies a file.
 
         ``advance`` is called while the cached content is verified, or while another process fetches it.
         """

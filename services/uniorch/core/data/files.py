@@ -15,6 +15,7 @@ from uniorch.core.errors import InputError, suggest
 from uniorch.core.formats.data_kinds import KINDS, kind_of
 from uniorch.core.formats.files import explained
 from uniorch.core.formats.run_folder import LOCK
+from uniorch.core.formats.stand_ins import located
 from uniorch.core.job import DATA_FIELDS, DataSource, Job
 
 MAX_FILES = 100_000
@@ -39,7 +40,7 @@ class Listing:
 
 
 def list_files(job: Job, field: str, source: DataSource) -> Listing:
-    path = Path(source.path)
+    path = located(source.path)
     if source.subset or source.revision:
         key = "subset" if source.subset else "revision"
         raise job.error(field, f"{key}: is for a data set on the hub, and {path} is none; remove it")

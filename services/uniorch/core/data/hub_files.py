@@ -12,10 +12,14 @@ from uniorch.core.job import DataSource, Job
 
 _ASK_SECONDS = 10
 
+_adopted: dict[tuple[str | None, ...], Listing] = {}
+
 
 def hub_files(job: Job, field: str, source: DataSource, *, download: bool) -> Listing:
     """``datasets`` is asked which files make the split only when the repository has changed since it last was."""
-    subject = [field, source.path, source.split, source.subset, source.revision]
+    subject = _subject(field, source)
+    if subject in _adopted:
+        return _adopted[subject]
     noted = recall(subject)
     if noted and not all(Path(file).is_file() for file in noted["files"]):
         noted = None
@@ -26,6 +30,15 @@ def hub_files(job: Job, field: str, source: DataSource, *, download: bool) -> Li
         noted = call("download", request)
         note(subject, noted)
     return Listing(tuple(map(Path, noted["files"])))
+
+
+def adopt_hub_files(field: str, source: DataSource, files: list[Path]) -> None:
+    """From now on this process takes these for the source's, which another machine has downloaded."""
+    _adopted[_subject(field, source)] = Listing(tuple(files))
+
+
+def _subject(field: str, source: DataSource) -> tuple[str | None, ...]:
+    return field, source.path, source.split, source.subset, source.revision
 
 
 def _newest_commit(source: DataSource) -> str | None:

@@ -19,6 +19,7 @@ from uniorch.core.formats.model_folder import (
     weight_candidates,
     weight_paths,
 )
+from uniorch.core.formats.stand_ins import located, stand_in
 from uniorch.core.job import BYTE_TOKENIZER, Job
 
 Commits = Mapping[str, str]
@@ -42,6 +43,8 @@ def read_config(job: Job, commits: Commits | None = None) -> dict[str, Any]:
     assert job.model is not None
     if Path(job.model).is_absolute():
         path = _checked_folder(job) / CONFIG
+    elif relayed := _relayed(job.model, (commits or {}).get(job.model)):
+        path = relayed / CONFIG
     else:
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
@@ -63,8 +66,10 @@ def local_folder(job: Job, field: str, *, weights: bool, commits: Commits | None
     """
     name: str = getattr(job, field)
     if Path(name).is_absolute():
-        return _checked_folder(job) if weights else Path(name)
+        return _checked_folder(job) if weights else located(name)
     commit = (commits or {}).get(name)
+    if (relayed := _relayed(name, commit)) and (not weights or _has_weights(relayed)):
+        return relayed
     with from_hub(job, field, name):
         if weights and commit and (cached := _cached_folder(name, commit)) and _has_weights(cached):
             return cached
@@ -109,8 +114,14 @@ def from_hub(job: Job, field: str, name: str) -> Iterator[None]:
         ) from None
 
 
+def _relayed(name: str, commit: str | None) -> Path | None:
+    """The files of a hub id that another node has downloaded for this one."""
+    folder = stand_in(name)
+    return folder if folder and commit in (None, folder.name) else None
+
+
 def _checked_folder(job: Job) -> Path:
-    folder = Path(str(job.model))
+    folder = located(str(job.model))
     if mistake := mistaken_for_model(folder):
         raise job.error("model", f"{folder} {mistake}")
     if not (folder / CONFIG).is_file():

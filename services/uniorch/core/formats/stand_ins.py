@@ -14,12 +14,15 @@ _finders: list[Finder] = []
 
 
 def add_finder(finder: Finder) -> None:
-    """``finder`` gives the local copy of a path or hub id, after fetching it if need be, or else None."""
+    """``finder`` gives the local copy of a path or hub id, after fetching it if need be, or else None.
+
+    The newest is asked first.
+    """
     _finders.append(finder)
 
 
 def stand_in(name: str) -> Path | None:
-    return next((found for finder in _finders if (found := finder(name))), None)
+    return next((found for finder in reversed(_finders) if (found := finder(name))), None)
 
 
 def located(path: str) -> Path:
