@@ -258,12 +258,14 @@ class Job(JobFile):
     """A job whose paths are absolute. ``source`` names its file in error messages.
 
     ``lengths`` are those of its training data, once somebody has read it. ``outline`` is what its client found out
-    about the model, as JSON, for a head that has no transformers to ask. It is in no dump.
+    about the model, as JSON, for a head that has no transformers to ask. ``files`` is the head's id for the job's
+    files, from ``OfferFiles``. Neither is in a dump.
     """
 
     source: str = "job"
     lengths: Lengths | None = None
     outline: Annotated[str, Field(max_length=MAX_OUTLINE_CHARACTERS)] | None = Field(None, exclude=True, repr=False)
+    files: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = Field(None, exclude=True, repr=False)
 
     @model_serializer(mode="wrap")
     def _without_unknown_lengths(self, dump: Callable[[Job], dict[str, Any]]) -> dict[str, Any]:
