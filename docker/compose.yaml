@@ -1,4 +1,5 @@
 # A fleet on one machine: the head's three services, and two agents of unequal speed. See docs/deploy.md.
+# The agents share no folder with each other or with the head: a job's files travel through the head.
 x-common: &common
   init: true
   read_only: true
@@ -14,8 +15,6 @@ x-head: &head
   image: localhost/uniorch-head
   volumes:
     - head:/var/lib/uniorch
-    - ${UNIORCH_WORK:-work}:${UNIORCH_WORK:-/work}
-    - ../examples:/examples:ro
 
 x-agent: &agent
   <<: *common
@@ -41,6 +40,11 @@ services:
     ports:
       - ${UNIORCH_BIND:-127.0.0.1}:7460:7460
       - ${UNIORCH_BIND:-127.0.0.1}:7464:7464
+    volumes:
+      - head:/var/lib/uniorch
+      # For commands that are run in this container.
+      - ${UNIORCH_WORK:-work}:${UNIORCH_WORK:-/work}
+      - ../examples:/examples:ro
 
   hhem:
     <<: *head
@@ -61,8 +65,6 @@ services:
     volumes:
       - fast:/var/lib/uniorch
       - join:/join:ro
-      - ${UNIORCH_WORK:-work}:${UNIORCH_WORK:-/work}
-      - ../examples:/examples:ro
 
   slow:
     <<: *agent
@@ -71,8 +73,6 @@ services:
     volumes:
       - slow:/var/lib/uniorch
       - join:/join:ro
-      - ${UNIORCH_WORK:-work}:${UNIORCH_WORK:-/work}
-      - ../examples:/examples:ro
 
 volumes:
   head:

@@ -27,8 +27,7 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       volumes:
-        - {name: state, emptyDir: {}}
-        - {name: work, persistentVolumeClaim: {claimName: uniorch-work}}
+        - {name: state, emptyDir: {}}  # It also holds the cache of jobs' files.
         - {name: tmp, emptyDir: {}}
         - {name: shm, emptyDir: {medium: Memory}}
         - name: join
@@ -57,7 +56,6 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: state, mountPath: /var/lib/uniorch}
-            - {name: work, mountPath: /work}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
             - {name: join, mountPath: /join, readOnly: true}

@@ -5,15 +5,7 @@ metadata: {name: uniorch-state}
 spec:
   accessModes: [ReadWriteOnce]  # A block device: the job database must not be on a network file system.
   resources:
-    requests: {storage: 10Gi}
----
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata: {name: uniorch-work}
-spec:
-  accessModes: [ReadWriteMany]  # Jobs' files and output, which the head and every agent must see.
-  resources:
-    requests: {storage: 100Gi}
+    requests: {storage: 200Gi}  # Jobs' models, data and checkpoints are kept here too.
 ---
 apiVersion: v1
 kind: Service
@@ -45,7 +37,6 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       volumes:
         - {name: state, persistentVolumeClaim: {claimName: uniorch-state}}
-        - {name: work, persistentVolumeClaim: {claimName: uniorch-work}}
         - {name: tmp, emptyDir: {}}
       initContainers:
         - name: setup
@@ -57,7 +48,6 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts: &mounts
             - {name: state, mountPath: /var/lib/uniorch}
-            - {name: work, mountPath: /work}
             - {name: tmp, mountPath: /tmp}
       containers:
         - name: gateway
