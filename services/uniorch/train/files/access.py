@@ -77,7 +77,7 @@ class _Access:
             self._link.tick()
 
         head = HeadLink(self._socket, assignment.attempt, advance)
-        self.home = home = RemoteHome(head, self._uplink, cache, self._digests)
+        self.home = home = RemoteHome(head, self._uplink, cache, self._digests, leads=assignment.rank == 0)
         self._catch_up(assignment, self._uplink, head)
         if assignment.rank is not None:
             quiet = HeadLink(self._socket, assignment.attempt, check)

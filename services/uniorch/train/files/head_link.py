@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -25,6 +26,9 @@ RETRY_SECONDS = 0.5
 PARALLEL_FILES = 4
 
 T = TypeVar("T")
+
+# Says when a call should stop waiting for a head that is away.
+impatience: ContextVar[Callable[[], bool]] = ContextVar("impatience", default=lambda: False)
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,8 @@ class HeadLink:
                 raise_refusal(answer)
                 return answer, received
             except UnavailableError as error:
+                if impatience.get()():
+                    raise
                 if not told and time.monotonic() - began >= PROGRESS_SECONDS:
                     say(f"Files wait for the head: {error}")
                     told = True
@@ -163,7 +169,8 @@ def for_each_file(work: Callable[[T], object], files: Iterable[T]) -> None:
     """Several at a time, so that small ones do not each wait for a round trip."""
     pool = ThreadPoolExecutor(PARALLEL_FILES, "files")
     try:
-        list(pool.map(work, files))
+        for each in [pool.submit(copy_context().run, work, file) for file in files]:
+            each.result()
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from uniorch.core.data.cache import file_digest
+from uniorch.train.files.head_link import impatience
 
 
 class Home:
@@ -15,6 +18,15 @@ class Home:
     """
 
     is_remote = False
+
+    @contextmanager
+    def giving_up_when(self, hurried: Callable[[], bool]) -> Iterator[None]:
+        """Within it, this thread's calls raise UnavailableError in place of waiting any longer for the head."""
+        token = impatience.set(hurried)
+        try:
+            yield
+        finally:
+            impatience.reset(token)
 
     def send(self, *paths: Path, keep: bool = True) -> None:
         """Returns when the home has these files and folders on its disk. Without ``keep``, copies of them go."""

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from uniorch.core.data.file_cache import FileCache
-from uniorch.core.errors import StaleAttemptError, UniOrchError
+from uniorch.core.errors import StaleAttemptError, UnavailableError, UniOrchError
 from uniorch.train.files.head_link import FileEntry, HeadLink, Meter, for_each_file
 from uniorch.train.files.home import Home
 from uniorch.train.files.uplink import Uplink
@@ -24,14 +24,15 @@ log = logging.getLogger(__name__)
 class RemoteHome(Home):
     """Serves one attempt, whose writes the head refuses once there is a newer one.
 
-    ``held`` has the digests of the large files that the copy has, by name, and outlasts the attempt.
+    ``held`` has the digests of the large files that the copy has, by name, and outlasts the attempt. Rank 0 ``leads``.
     """
 
     is_remote = True
 
-    def __init__(self, head: HeadLink, uplink: Uplink, cache: FileCache, held: dict[str, str]) -> None:
+    def __init__(self, head: HeadLink, uplink: Uplink, cache: FileCache, held: dict[str, str], *, leads: bool) -> None:
         self._head, self._uplink, self._cache, self._held = head, uplink, cache, held
         self._folder = uplink.folder
+        self._leads = leads
         self._brought: set[str] = set()
 
     def keep_pushing(self, quiet: HeadLink, ended: threading.Event) -> None:
@@ -39,10 +40,13 @@ class RemoteHome(Home):
         complaint = ""
         while not ended.wait(PUSH_SECONDS):
             try:
-                self._uplink.push(quiet)
+                with self.giving_up_when(lambda: True):
+                    self._uplink.push(quiet)
                 complaint = ""
             except StaleAttemptError:
                 return
+            except UnavailableError:
+                continue
             except (UniOrchError, OSError) as error:
                 if complaint != (complaint := str(error)):
                     log.warning("the run's files do not reach the head, and are sent again: %s", error)
@@ -87,6 +91,8 @@ class RemoteHome(Home):
             self._cache.forget(self._held.pop(name))
 
     def flush(self) -> None:
+        if self._leads:
+            self._uplink.note_losses(self._head)
         self._uplink.push(self._head)
 
     def digests(self, folder: Path) -> dict[str, str]:
@@ -94,7 +100,8 @@ class RemoteHome(Home):
         return {(self._folder / entry.name).relative_to(folder).as_posix(): entry.sha256 for entry in listed}
 
     def rename(self, source: Path, target: Path) -> None:
-        self.flush()  # So that no checkpoint is ahead of its rows.
+        if target.parent.name == "checkpoints":
+            self.flush()  # So that no checkpoint is ahead of its rows.
         if self._head.listing([self._name(source)], digests=False):
             self._head.call("change", name=self._name(source), to=self._name(target))
         elif not source.exists():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -59,6 +60,12 @@ class Uplink:
                     if not tries_left:
                         raise
 
+    def note_losses(self, head: HeadLink) -> None:
+        """What somebody has deleted in the home is sent again."""
+        with self._busy:
+            present = {entry.name for entry in head.listing(list(self._same), digests=False)}
+            self._same = {name: same for name, same in self._same.items() if name in present}
+
     def discard_unsent(self) -> None:
         with self._busy:
             for name in list(filter(_is_read_again, self._small_files())):
@@ -77,14 +84,22 @@ class Uplink:
             # No run's. Its entries need only exist, for the folder to be refused.
             for top in {name.partition("/")[0] for name in names if not name.startswith(".")}:
                 (self.folder / top).mkdir(exist_ok=True)
-            names = []
-        for folder in {(self.folder / name).parent for name in names}:
-            folder.mkdir(parents=True, exist_ok=True)
+            names = [name for name in names if name.startswith(".uniorch-")]
+        self._match_folders(names)
         wanted = {name for name in names if _is_manifest(name) or _is_read_again(name)}
         manifests = (path.relative_to(self.folder).as_posix() for path in self.folder.rglob(MANIFEST))
         for name in {*filter(_is_read_again, self._small_files()), *manifests} - wanted:
             (self.folder / name).unlink()
         for_each_file(lambda entry: self._take(head, entry), head.listing(sorted(wanted), digests=True))
+
+    def _match_folders(self, names: list[str]) -> None:
+        """Folders tell which checkpoints there are, and which attempt holds the run."""
+        folders = {self.folder / parent for name in names for parent in PurePosixPath(name).parents}
+        for folder in [*self.folder.glob(".*"), *self.folder.glob("checkpoints/*"), *self.folder.glob("tokens")]:
+            if folder.is_dir() and folder not in folders:
+                shutil.rmtree(folder, ignore_errors=True)
+        for folder in folders:
+            folder.mkdir(parents=True, exist_ok=True)
 
     def _take(self, head: HeadLink, entry: FileEntry) -> None:
         path = self.folder / entry.name
