@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-import json
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from uniorch.core.formats.files import write_text
-from uniorch.core.formats.run_folder import OutputFolder
+from uniorch.core.job import Job
 from uniorch.core.status import State, Worker
-from uniorch.core.worker_protocol import Assignment, StepReport
+from uniorch.core.worker_protocol import Assignment, StepReport, plan_document
+from uniorch.train.checkpoint.fence import HeldFolder
+from uniorch.train.monitoring.board import Board
+from uniorch.train.monitoring.rows import RowFile
 
 # Each curve costs rank 0 time in every step.
 MAX_BOARD_DEVICES = 64
+_CURVES = ("loss", "eval_loss", "grad_norm", "lr", "step_seconds")
+
+log = logging.getLogger(__name__)
 
 
 class MetricsWriter:
-    """Writes metrics.jsonl, status.json and TensorBoard's events.
+    """Writes metrics.jsonl, status.json, plan.json and TensorBoard's events. A full disk delays them, but ends nothing.
 
     ``attempt`` counts the starts in this folder that got as far as training, so a resumed run has the next.
     """
 
     def __init__(
-        self, assignment: Assignment, output: OutputFolder, workers: Sequence[Worker], *, resuming: bool
+        self, assignment: Assignment, output: HeldFolder, workers: Sequence[Worker], *, resuming: bool
     ) -> None:
         self._assignment, self._output = assignment, output
         self._status: dict[str, Any] = {
@@ -32,24 +37,31 @@ class MetricsWriter:
             "attempt": output.read_status().get("attempt", 0) if resuming else 0,
             "workers": [asdict(worker) for worker in workers],
         }
-        self._board: Any = None
+        self._board: Board | None = None
+        self._unwritten_plan: dict[str, Any] | None = None
+        self._rows = RowFile(output)
         self.set_state("starting")
 
-    def begin(self, step: int) -> None:
-        """Rows beyond the checkpoint at ``step`` are dropped, since those steps run again."""
-        self._output.metrics.touch()
-        rows = self._output.metrics.read_text(errors="replace").splitlines(keepends=True)
-        write_text(self._output.metrics, "".join(row for row in rows if 0 < _step_of(row) <= step))
-        self._metrics = self._output.metrics.open("a")
+    def begin(self, step: int) -> int:
+        """Rows beyond ``step`` are dropped, since those steps run again. Returns the last step that has a row."""
+        last = self._rows.cut(step)
         if self._assignment.job.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._board = SummaryWriter(str(self._output.path / "tensorboard"), purge_step=step + 1, flush_secs=10)
+            self._board = Board(self._output, last + 1)
         self._status["attempt"] += 1
         self.set_state("running")
+        return last
+
+    def save_plan(self, job: Job) -> None:
+        self._unwritten_plan = plan_document(job, self._assignment.plan)
+        with suppress(OSError):
+            self._write_plan()
 
     def add(self, report: StepReport, **details: float) -> None:
-        row = {key: value for key, value in vars(report).items() if key not in ("kind", "ranks") and value is not None}
+        row = {
+            key: value
+            for key, value in vars(report).items()
+            if key not in ("kind", "ranks", "disturbed") and value is not None
+        }
         row |= details
         if not report.traced:
             del row["traced"]
@@ -60,28 +72,45 @@ class MetricsWriter:
         if any(rank.peak_memory_bytes for rank in report.ranks):
             row["peak_memory_bytes"] = [rank.peak_memory_bytes or None for rank in report.ranks]
         self.add_row(row)
-        if self._board:
-            for key in row.keys() & {"mfu", "peak_memory_bytes"}:
-                for device, value in zip(self._assignment.plan.devices[:MAX_BOARD_DEVICES], row[key], strict=False):
-                    if value is not None:
-                        self._board.add_scalar(f"{key}/{device.id}", value, report.step)
 
     def add_row(self, row: dict[str, Any]) -> None:
-        self._metrics.write(json.dumps({**row, "attempt": self._status["attempt"]}) + "\n")
-        self._metrics.flush()
+        self._rows.add({**row, "attempt": self._status["attempt"]})
+        with suppress(OSError):
+            self._write_plan()
         if self._board:
-            row["tokens_per_second"] = row["input_tokens"] / row["step_seconds"]
-            for key in row.keys() & {"loss", "eval_loss", "grad_norm", "lr", "step_seconds", "tokens_per_second"}:
-                self._board.add_scalar(key, row[key], row["step"])
+            self._board.add(row["step"], self._curves(row))
 
     def set_state(self, state: State, **details: Any) -> None:
+        """A run has not succeeded while some of its files are missing."""
+        if state == "succeeded":
+            self._write_plan()
+            self._rows.finish()
+        elif state in ("cancelled", "failed"):
+            with suppress(OSError):
+                self._rows.finish()
+        try:
+            self._output.write_status({"state": state, **self._status, **details})
+        except OSError as error:
+            if state not in ("starting", "running") or not self._output.status.exists():
+                raise
+            log.warning("%s: %s; it is out of date, but training goes on", self._output.status, error.strerror)
+
+    def close(self) -> None:
+        self._rows.close()
         if self._board:
-            self._board.flush()
-        self._output.write_status({"state": state, **self._status, **details})
+            self._board.close()
 
+    def _write_plan(self) -> None:
+        if self._unwritten_plan:
+            self._output.write_json(self._output.saved_plan, self._unwritten_plan)
+            self._unwritten_plan = None
 
-def _step_of(row: str) -> int:
-    """0 for a row that a kill cut short."""
-    with suppress(ValueError, KeyError, TypeError):
-        return int(json.loads(row)["step"]) if row.endswith("\n") else 0
-    return 0
+    def _curves(self, row: dict[str, Any]) -> dict[str, float]:
+        curves = {key: row[key] for key in _CURVES if key in row}
+        if row["step_seconds"]:
+            curves["tokens_per_second"] = row["input_tokens"] / row["step_seconds"]
+        for key in row.keys() & {"mfu", "peak_memory_bytes"}:
+            for device, value in zip(self._assignment.plan.devices[:MAX_BOARD_DEVICES], row[key], strict=False):
+                if value is not None:
+                    curves[f"{key}/{device.id}"] = value
+        return curves

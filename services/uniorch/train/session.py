@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -14,8 +13,12 @@ from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.job import Job, Lengths
 from uniorch.core.worker_protocol import Assignment, Directive, Fork
 from uniorch.train.agent_link import AgentLink
-from uniorch.train.checkpoint.manager import Checkpoints, Manifest
-from uniorch.train.claim import Claim, check_shared, claim_output
+from uniorch.train.checkpoint.clock import CheckpointClock
+from uniorch.train.checkpoint.loading import load_checkpoint
+from uniorch.train.checkpoint.manager import Manifest, state_pieces
+from uniorch.train.checkpoint.saver import Saver
+from uniorch.train.checkpoint.snapshot import snapshot_room
+from uniorch.train.claim import Claim, claim_output, find_checkpoint
 from uniorch.train.downloads import download_weights
 from uniorch.train.monitoring.flops import count_flops
 from uniorch.train.monitoring.mfu import MfuMeter, Peak, peak_of
@@ -43,7 +46,7 @@ def run_session(assignment: Assignment, link: AgentLink, directive: Callable[[],
     with claim_output(assignment) as claim:
         reporter = FirstRankReporter(assignment, claim, link) if dist.get_rank() == 0 else Reporter()
         try:
-            check_shared(claim)
+            find_checkpoint(assignment, claim)
             train(assignment, claim, reporter, link, directive)
         except Exception as error:
             reporter.failed(error)
@@ -60,9 +63,19 @@ def train(
     stretch = _stretch(job, claim, assignment.fork)
     trainer = Trainer(job, layout, workload, directive, watched=link.connected)
     state = trainer.weights, trainer.optimizer, workload.buffers
-    _restore(trainer, Checkpoints(claim.origin, 0, *state), claim.manifest)
+    _restore(trainer, claim, workload)
     workload.start()
-    checkpoints = Checkpoints(claim.output, stretch.keep_checkpoints, *state)
+    clock = CheckpointClock()
+    saver = Saver(
+        claim.output,
+        stretch.keep_checkpoints,
+        pieces=lambda: state_pieces(*state),
+        on_saved=reporter.saved,
+        clock=clock,
+        tick=link.tick,
+        room_bytes=snapshot_room(layout.plan, layout.rank),
+    )
+    trainer.before_update = saver.before_update
     backend = backend_of(layout.plan.devices[layout.rank], plugins)
     tracer = Tracer(stretch.traced, claim.origin.traces, backend, layout.rank, dist.get_world_size())
 
@@ -70,22 +83,26 @@ def train(
     reporter.began(job, step)
     link.ready(layout.rank)
     trainer.start_clock()
-    while step < stretch.end and not trainer.stop_requested:
-        step += 1
-        with tracer.recording(step):
-            report = replace(trainer.step(step, meter.peak_seconds if meter else None), traced=tracer.disturbs(step))
-        if meter:
-            report = meter.with_sources(report)
-        if tracer.ends_with(step):
-            tracer.write(step)
-            trainer.start_clock()  # The ranks take unequally long to write, and the next step would show that.
-        if workload.eval_dataset is not None and (step == job.steps or _is_due(step, job.eval_every)):
-            report = replace(report, eval_loss=trainer.evaluate())
-        reporter.stepped(report, trainer.loss_scale)
-        if step == stretch.end or trainer.stop_requested or _is_due(step, stretch.checkpoint_every):
-            scale = trainer.loss_scale
-            checkpoints.save(Manifest(step, claim.identity, trainer.optimizer.updates, scale.value, scale.good_steps))
-            reporter.saved(step)
+    with saver:
+        while step < stretch.end and not trainer.stop_requested:
+            step += 1
+            trainer.wants_save = not assignment.fork and clock.is_due(job.checkpoint_seconds)
+            with tracer.recording(step):
+                report = replace(
+                    trainer.step(step, meter.peak_seconds if meter else None), traced=tracer.disturbs(step)
+                )
+            if meter:
+                report = meter.with_sources(report)
+            if tracer.ends_with(step):
+                tracer.write(step)
+                trainer.start_clock()  # The ranks take unequally long to write, and the next step would show that.
+            if workload.eval_dataset is not None and (step == job.steps or _is_due(step, job.eval_every)):
+                report = replace(report, eval_loss=trainer.evaluate())
+            reporter.stepped(report, trainer.loss_scale)
+            last = step == stretch.end or trainer.stop_requested
+            if last or trainer.save_requested or _is_due(step, stretch.checkpoint_every):
+                scale, save = trainer.loss_scale, saver.save_last if last else saver.save
+                save(Manifest(step, claim.identity, trainer.optimizer.updates, scale.value, scale.good_steps))
     tracer.write(step)
 
     if step == job.steps:
@@ -148,19 +165,19 @@ def _stretch(job: Job, claim: Claim, fork: Fork | None) -> _Stretch:
     if fork is None:
         traced = steps_to_trace(job.trace_steps, done, job.steps)
         return _Stretch(done, job.steps, job.checkpoint_every, job.keep_checkpoints, traced)
-    on_first_rank(lambda: shutil.rmtree(claim.output.checkpoints, ignore_errors=True))
+    on_first_rank(lambda: claim.output.remove(claim.output.checkpoints))
     # Every round is a start, so only the copy that follows the job's first step traces.
     traced = steps_to_trace(job.trace_steps if fork.first_step <= 1 else 0, fork.first_step, fork.last_step)
     return _Stretch(fork.first_step, fork.last_step, checkpoint_every=0, keep_checkpoints=1, traced=traced)
 
 
-def _restore(trainer: Trainer, checkpoints: Checkpoints, manifest: Manifest | None) -> None:
-    if manifest is None:
+def _restore(trainer: Trainer, claim: Claim, workload: Workload) -> None:
+    if (manifest := claim.manifest) is None:
         # Hosts may draw the last bit of a random number differently.
         trainer.weights.gather()
         trainer.share_buffers()
         return
-    checkpoints.load(manifest)
+    load_checkpoint(claim.origin, manifest, trainer.weights, trainer.optimizer, workload.buffers)
     if trainer.loss_scale.dynamic and manifest.loss_scale > 1:
         trainer.loss_scale.value = manifest.loss_scale
     trainer.loss_scale.good_steps = manifest.good_steps

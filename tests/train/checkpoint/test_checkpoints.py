@@ -1,6 +1,7 @@
 """Checkpoints outlive their layout, and a failure while saving."""
 
 import errno
+import itertools
 import json
 import os
 
@@ -8,9 +9,12 @@ import pytest
 
 from tests.support.jobs import job_settings, make_model, ragged_rows, read_metrics, read_status, replica, write_rows
 from tests.support.ranks import exported_model, run_ranks, train
-from tests.support.reference import assert_same_curve, assert_same_weights
+from tests.support.reference import assert_same_curve, assert_same_weights, train_plainly
+from tests.support.tasks import plain_curve, task_settings
+from tests.train.checkpoint.one_rank import flip_a_bit
 from uniorch.core.errors import InputError, UniOrchError
 from uniorch.core.formats.run_folder import OutputFolder
+from uniorch.train.checkpoint.fence import HeldFolder
 
 ONE, TWO = [replica(8, (4, 0))], [replica(5, (4, 0)), replica(3, (4, 1))]
 ADAMW = {"name": "adamw", "lr": 3e-3}
@@ -36,34 +40,34 @@ def test_dropout_repeats_after_a_resume(tmp_path):
     assert_same_curve(train(settings, tmp_path / "out", resume=True), train(settings, tmp_path / "straight"), 1e-6)
 
 
-def fill_the_disk_on_the_second_save(rank):
-    from torch.distributed.checkpoint import FileSystemWriter
+def fill_the_disk_after_the_first_save(rank):
+    from uniorch.train.checkpoint import saver
 
-    write, calls = FileSystemWriter.write_data, []
+    write, calls = saver.write_shard, itertools.count(1)
 
     def failing(*arguments):
-        calls.append(write(*arguments))
-        if rank == 1 and len(calls) == 2:
+        if rank == 1 and next(calls) > 1:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return calls[-1]
+        return write(*arguments)
 
-    FileSystemWriter.write_data = failing
+    saver.write_shard, saver.WRITE_PAUSES_SECONDS, saver.LAST_CHECKPOINT_SECONDS = failing, (0.01,), 0.1
 
 
-def test_t11_a_failed_save_keeps_the_checkpoint_before(tmp_path):
+def test_t11_only_the_last_checkpoint_fails_a_job_whose_disk_is_full_and_the_one_before_stays(tmp_path):
     settings, output = job_settings(tmp_path, layout=TWO, checkpoint_every=2, optimizer=ADAMW), tmp_path / "out"
-    with pytest.raises(UniOrchError, match="rank 1: No space left on device"):
-        train(settings, output, prepare=fill_the_disk_on_the_second_save)
-    assert (OutputFolder(output).checkpoint_steps(), len(read_metrics(output))) == ([2], 4)
+    with pytest.raises(UniOrchError, match=r"step-00000005: .* not be written \(rank 1: No space left on device"):
+        train(settings, output, prepare=fill_the_disk_after_the_first_save)
+    assert (OutputFolder(output).checkpoint_steps(), len(read_metrics(output))) == ([2], 5)
     assert read_status(output)["state"] == "failed"
-    assert_same_curve(train(settings, output, resume=True), train(settings, tmp_path / "straight"))
+    assert not list(output.glob(".*/**/*.distcp"))
+    assert_same_curve(train(settings, output, resume=True), train_plainly(settings)[1])
 
 
 def see_another_folder(rank):
     from uniorch.train import claim
 
     if rank == 1:
-        claim.OutputFolder = lambda path: OutputFolder(path.with_name("local-disk"))
+        claim.HeldFolder = lambda path, holder: HeldFolder(path.with_name("local-disk"), holder)
 
 
 def test_t11_an_unshared_folder_is_refused_before_the_first_step(tmp_path):
@@ -72,9 +76,19 @@ def test_t11_an_unshared_folder_is_refused_before_the_first_step(tmp_path):
     assert not read_metrics(tmp_path / "out")
 
 
-def test_only_the_last_checkpoints_are_kept(tmp_path):
-    train(job_settings(tmp_path, layout=TWO, checkpoint_every=1, keep_checkpoints=2), tmp_path / "out")
-    assert sorted(path.name for path in (tmp_path / "out/checkpoints").iterdir()) == ["step-00000004", "step-00000005"]
+def test_the_last_checkpoints_are_kept_and_a_resume_falls_back_to_the_newest_intact_one(tmp_path):
+    settings = {**task_settings(), "steps": 6, "checkpoint_every": 1, "keep_checkpoints": 4}
+    run = OutputFolder(tmp_path / "out")
+    train(settings, run.path, devices=2)
+    assert sorted(path.name for path in run.checkpoints.iterdir()) == [f"step-0000000{step}" for step in (3, 4, 5, 6)]
+    flip_a_bit(run.checkpoint(6) / "__1_0.distcp")
+    flip_a_bit(run.checkpoint(5) / "manifest.json")
+    (run.checkpoint(4) / "__0_0.distcp").unlink()
+    settings |= {"steps": 8, "checkpoint_every": 5, "checkpoint_minutes": 1e-9, "keep_checkpoints": 2}
+    metrics = train(settings, run.path, devices=2, resume=True)
+    assert [row["attempt"] for row in metrics] == [1] * 3 + [2] * 5
+    assert_same_curve(metrics, plain_curve(settings))
+    assert sorted(path.name for path in run.checkpoints.iterdir()) == ["step-00000007", "step-00000008"]
 
 
 @pytest.fixture
@@ -87,6 +101,7 @@ def finished(tmp_path):
 def test_a_resume_that_would_change_the_run_is_refused_and_loses_nothing(tmp_path, finished):
     settings, output = finished
     before = {path: path.read_bytes() for path in output.rglob("*") if path.is_file() and path.name != "status.json"}
+    before = {path: content for path, content in before.items() if not path.parent.match(".uniorch-attempt-*")}
     for change, message in [
         ({"seed": 1}, "seed: was 0 at the checkpoint"),
         ({"optimizer": ADAMW}, "optimizer.name: was sgd"),
@@ -107,8 +122,9 @@ def test_a_damaged_or_newer_checkpoint_is_named(finished):
     settings, output = finished
     folder = OutputFolder(output).checkpoint(2)
     os.truncate(next(folder.glob("*.distcp")), 100)
-    with pytest.raises(InputError, match="step-00000002: this checkpoint is damaged"):
+    with pytest.raises(InputError, match=r"step-00000002: this checkpoint is damaged .* no earlier one is intact"):
         train(settings, output, resume=True)
+    assert len(read_metrics(output)) == 2
     manifest = folder / "manifest.json"
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 99}))
     with pytest.raises(InputError, match="format version 99"):

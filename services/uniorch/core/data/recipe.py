@@ -19,10 +19,11 @@ from uniorch.core.data.hub_files import hub_files
 from uniorch.core.data.summary import Summary, source_warnings
 from uniorch.core.data.tokenizer_files import read_template, stop_token_ids, tokenizer_digest
 from uniorch.core.formats.base_record import pinned_commits
+from uniorch.core.formats.checkpoints import newest_manifest
 from uniorch.core.formats.data_kinds import compression_of, kind_of
 from uniorch.core.formats.files import read_json
 from uniorch.core.formats.hub import check_weights_at_hand, local_folder, read_config
-from uniorch.core.formats.run_folder import MANIFEST, OutputFolder
+from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.job import BYTE_TOKENIZER, DATA_FIELDS, DataSource, Job
 
 MAX_REPEATS = 10_000
@@ -66,6 +67,20 @@ class Recipe:
     def of(cls, job: Job, run: OutputFolder | None = None, *, download: bool = True) -> Recipe:
         """For a new run, or for the ``run`` that is resumed."""
         parts = {field: tuple(_parts(job, field, download)) for field in DATA_FIELDS if job.sources(field)}
+        return cls._with_parts(job, run, parts)
+
+    @classmethod
+    def recalled(cls, job: Job, run: OutputFolder, record: Mapping[str, Any]) -> Recipe:
+        """As it was when ``record`` was made, whatever has become of the data's files. Its samples cannot be made."""
+        recipe = cls._with_parts(job, run, TypeAdapter(dict[str, tuple[Part, ...]]).validate_python(record["parts"]))
+        vars(recipe).update(identity=record["identity"], key=record["key"])  # The cached properties.
+        return recipe
+
+    def record(self) -> dict[str, Any]:
+        return {"parts": self.document()["parts"], "identity": self.identity, "key": self.key}
+
+    @classmethod
+    def _with_parts(cls, job: Job, run: OutputFolder | None, parts: dict[str, tuple[Part, ...]]) -> Recipe:
         commits = pinned_commits(run)
         read_config(job, commits)
         if run:
@@ -157,8 +172,7 @@ def check_identity(job: Job, run: OutputFolder, saved: Mapping[str, Any], now: M
 
 
 def _saved_identity(run: OutputFolder) -> dict[str, Any]:
-    steps = run.checkpoint_steps()
-    return read_json(run.checkpoint(steps[-1]) / MANIFEST).get("identity", {}) if steps else {}
+    return (newest_manifest(run) or {}).get("identity", {})
 
 
 def _parts(job: Job, field: str, download: bool) -> Iterator[Part]:

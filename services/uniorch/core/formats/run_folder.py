@@ -3,27 +3,57 @@
 from __future__ import annotations
 
 import fcntl
+import json
 import os
 import re
+import secrets
 import shutil
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 from uniorch.core.errors import InputError
-from uniorch.core.formats.files import read_json, write_json
+from uniorch.core.formats.files import read_json, write_in_place, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 STATUS = "status.json"
 
 _CHECKPOINT = re.compile(r"step-(\d+)")
+_HOLDER = re.compile(r"\.uniorch-attempt-(\d+)-([0-9a-z]+)-(.*)")
+_ENDED = "ended"
 LOCK = ".uniorch-lock"
 
 
 class FolderBusyError(InputError):
     """Some process holds the folder's lock."""
+
+
+@dataclass(frozen=True)
+class Holder:
+    """The attempt that may write to an output folder, as the name of its staging folder there says."""
+
+    job_id: str
+    attempt: int
+    nonce: str
+
+    @classmethod
+    def new(cls, job_id: str, attempt: int) -> Holder:
+        """The copies of a forked job, whose ids have a suffix, count as that job."""
+        return cls(job_id.partition(".")[0], attempt, secrets.token_hex(4))
+
+    @property
+    def name(self) -> str:
+        return f".uniorch-attempt-{self.attempt}-{self.nonce}-{self.job_id}"
+
+    def is_of(self, job_id: str) -> bool:
+        """Never for workers under a user's own torchrun, which have no job id."""
+        return bool(job_id) and self.job_id == job_id
+
+    def outranks(self, other: Holder) -> bool:
+        return self.is_of(other.job_id) and (self.attempt, self.nonce == _ENDED) > (other.attempt, False)
 
 
 @dataclass(frozen=True)
@@ -56,6 +86,11 @@ class OutputFolder:
         return self.path / "tokens"
 
     @property
+    def data_record(self) -> Path:
+        """Says which data the job that holds the folder began with."""
+        return self.path / ".uniorch-data.json"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -71,15 +106,41 @@ class OutputFolder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"
 
-    def checkpoint_steps(self) -> list[int]:
-        """The complete checkpoints, oldest first. One gets its name only when all of it is on disk."""
-        found = (_CHECKPOINT.fullmatch(path.parent.name) for path in self.checkpoints.glob(f"step-*/{MANIFEST}"))
-        return sorted(int(match[1]) for match in found if match)
+    def checkpoint_steps(self, *, incomplete: bool = False) -> list[int]:
+        """Oldest first. One gets its name only when all of it is on disk, so it is ``incomplete`` only by damage."""
+        found = (path for path in self.checkpoints.glob("step-*") if incomplete or (path / MANIFEST).exists())
+        return sorted(int(match[1]) for path in found if (match := _CHECKPOINT.fullmatch(path.name)))
+
+    def holders(self) -> list[Holder]:
+        """Normally one, which stays after its end, so that no older attempt can come back."""
+        found = (_HOLDER.fullmatch(path.name) for path in self.path.glob(".uniorch-attempt-*"))
+        return [Holder(match[3], int(match[1]), match[2]) for match in found if match]
+
+    @contextmanager
+    def staged(self, target: Path) -> Iterator[Path]:
+        """A place to write a file or a folder, which then replaces ``target``."""
+        path = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+        try:
+            yield path
+            if path.is_dir():
+                self.remove(target)
+            path.replace(target)
+        finally:
+            self.remove(path)
+
+    def write_json(self, path: Path, document: Any, *, durable: bool = False) -> None:
+        write_json(path, document, durable=durable)
+
+    def remove(self, path: Path) -> None:
+        """A file, or a folder with all in it. It need not exist."""
+        shutil.rmtree(path, ignore_errors=True)
+        with suppress(OSError):
+            path.unlink()
 
     def drop_scratch(self) -> None:
         """Removes what only an unfinished run needs."""
-        for folder in (self.tokens, self.copies):
-            shutil.rmtree(folder, ignore_errors=True)
+        for path in (self.tokens, self.copies, self.data_record, self.path / ".uniorch-hub"):
+            self.remove(path)
 
     def check_usable(self, *, resume: bool) -> None:
         """Refuses a folder in which a run would destroy something. One whose run never took a step may be reused."""
@@ -91,7 +152,7 @@ class OutputFolder:
         ours = (self.path / LOCK).exists() or self.checkpoint_steps()
         if resume and not ours:
             raise InputError(f"{self.path}: holds no run to resume; check the path, or leave out --resume")
-        if not ours and self.path.exists() and any(self.path.iterdir()):
+        if not ours and self.path.exists() and any(not each.match(".uniorch-*") for each in self.path.iterdir()):
             raise InputError(f"{self.path}: already holds other files; give a new or empty folder as the output")
         if ours:
             self.lock().close()
@@ -101,15 +162,10 @@ class OutputFolder:
     def lock(self) -> IO[bytes]:
         """Makes the folder this process's own, until the returned file is closed or the process ends."""
         self.path.mkdir(parents=True, exist_ok=True)
-        file = (self.path / LOCK).open("ab")
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return lock_file(self.path / LOCK)
         except BlockingIOError:
-            file.close()
             raise FolderBusyError(f"{self.path}: another job is writing here; stop it, or give a new folder") from None
-        except OSError:
-            pass  # Some cluster file systems are mounted without locks.
-        return file
 
     def read_status(self) -> dict[str, Any]:
         with suppress(OSError, InputError):
@@ -117,11 +173,45 @@ class OutputFolder:
         return {}
 
     def write_status(self, status: dict[str, Any]) -> None:
-        write_json(self.status, {**status, "format_version": FORMAT_VERSION})
+        """On a full disk it goes into the space that the file has, without indentation and with less of the error."""
+        document = {**status, "format_version": FORMAT_VERSION}
+        try:
+            self.write_json(self.status, document)
+        except OSError:
+            for change in ({}, {"workers": [], "error": str(status.get("error", ""))[:500]}):
+                with suppress(OSError):
+                    write_in_place(self.status, json.dumps(document | change, separators=(",", ":")))
+                    return
+            raise
 
-    def mark(self, job_id: str, state: str, **details: Any) -> None:
-        """Corrects the status of a job whose workers are gone. One that has succeeded stays so."""
-        status = self.read_status()
-        if status.get("job_id") == job_id and status.get("state") != "succeeded":
+    def mark(self, job_id: str, state: str, *, attempt: int = 0, overrule: bool = False, **details: Any) -> None:
+        """Corrects the status of a job whose workers are gone. One that has succeeded stays so, unless overruled.
+
+        With their ``attempt``, it does nothing if a newer one has begun, and shuts out any of them that still lives.
+        """
+        holders = [each for each in self.holders() if each.is_of(job_id)]
+        if attempt and any(each.attempt > attempt for each in holders):
+            return
+        for holder in holders if attempt else ():
+            with suppress(OSError):
+                ended = self.path / replace(holder, attempt=attempt, nonce=_ENDED).name
+                (self.path / holder.name).rename(ended)
+                for leftover in () if ended.is_symlink() else ended.glob("save-*"):
+                    shutil.rmtree(leftover, ignore_errors=True)
+        status = self.read_status() or ({"job_id": job_id, "attempt": 0, "workers": []} if holders else {})
+        if status.get("job_id") == job_id and (overrule or state == "succeeded" or status.get("state") != "succeeded"):
             with suppress(OSError):
                 self.write_status({**status, "state": state, **details})
+
+
+def lock_file(path: Path) -> IO[bytes]:
+    """Raises BlockingIOError if another holds it."""
+    file = path.open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise
+    except OSError:
+        pass  # Some cluster file systems are mounted without locks.
+    return file
