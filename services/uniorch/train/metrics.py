@@ -37,13 +37,16 @@ class MetricsWriter:
             "attempt": output.read_status().get("attempt", 0) if resuming else 0,
             "workers": [asdict(worker) for worker in workers],
         }
+        self._rows = RowFile(output)
         self._board: Board | None = None
         self._unwritten_plan: dict[str, Any] | None = None
-        self._rows = RowFile(output)
+        if output.metrics.exists():
+            self._rows.open()
         self.set_state("starting")
 
     def begin(self, step: int) -> int:
         """Rows beyond ``step`` are dropped, since those steps run again. Returns the last step that has a row."""
+        self._rows.open()
         last = self._rows.cut(step)
         if self._assignment.job.tensorboard:
             self._board = Board(self._output, last + 1)
@@ -85,7 +88,7 @@ class MetricsWriter:
         if state == "succeeded":
             self._write_plan()
             self._rows.finish()
-        elif state in ("cancelled", "failed"):
+        elif state in ("cancelled", "failed") and self._rows.is_open:
             with suppress(OSError):
                 self._rows.finish()
         try:

@@ -26,6 +26,12 @@ class RowFile:
         self._output = output
         self._waiting = bytearray()
         self._reserved_at = -RESERVE_BYTES
+        self.is_open = False
+
+    def open(self) -> None:
+        if self.is_open:
+            return
+        output = self._output
         try:  # An older attempt may still have the file open, and is left with one that has no name.
             with output.staged(output.metrics) as copy:
                 with suppress(FileNotFoundError):
@@ -34,6 +40,7 @@ class RowFile:
         except OSError:
             self._file = output.metrics.open("a+b", buffering=0)
         self._size = os.fstat(self._file.fileno()).st_size
+        self.is_open = True
 
     def cut(self, step: int) -> int:
         """Drops the rows after ``step``, reading only those. Returns the last step that has a row, or 0."""
@@ -90,7 +97,8 @@ class RowFile:
                 shutil.copyfileobj(self._file, copy)
 
     def close(self) -> None:
-        self._file.close()
+        if self.is_open:
+            self._file.close()
 
     def _reserve(self) -> None:
         """Not every file system can."""
