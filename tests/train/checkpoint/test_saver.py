@@ -119,10 +119,10 @@ def test_a_full_disk_loses_no_row_and_no_earlier_checkpoint_and_has_a_true_statu
             writer.step(step)
         assert (len(read_metrics(folder)), read_status(folder)["attempt"]) == (299, 2)
         writer.metrics.add_row({"step": 300, "more than was reserved": "x" * RESERVE_BYTES})
+        fill(small_disk)
         with pytest.raises(UniOrchError, match=r"could not be written .*No space left"):
             writer.saver.save_last(writer.step(301))
         assert (len(read_metrics(folder)), contents(writer.output.checkpoints)) == (299, before)
-        fill(small_disk)
         writer.output.mark("job", "failed", error="long " * 2000)
         assert read_status(folder)["state"] == "failed"
 

@@ -104,8 +104,10 @@ class RowFile:
         """Not every file system can."""
         if abs(self._size - self._reserved_at) > RESERVE_BYTES // 8:
             self._reserved_at = self._size
-            start, length = ctypes.c_int64(self._size), ctypes.c_int64(RESERVE_BYTES)
-            ctypes.CDLL(None).fallocate(self._file.fileno(), _KEEP_SIZE, start, length)
+            allocate, start = ctypes.CDLL(None).fallocate, ctypes.c_int64(self._size)
+            for length in (RESERVE_BYTES, RESERVE_BYTES // 2, RESERVE_BYTES // 8):
+                if allocate(self._file.fileno(), _KEEP_SIZE, start, ctypes.c_int64(length)) == 0:
+                    break
 
 
 def _step_of(row: bytes) -> int:
