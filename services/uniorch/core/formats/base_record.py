@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from uniorch.core.errors import InputError
-from uniorch.core.formats.files import check_format_version, read_json, write_json
+from uniorch.core.formats.files import check_format_version, read_json
 from uniorch.core.formats.run_folder import OutputFolder
 
 FORMAT_VERSION = 1
@@ -33,7 +33,7 @@ class BaseRecord:
     drawn_whole: bool = False
 
     def write(self, run: OutputFolder) -> None:
-        write_json(run.base_record, {"format_version": FORMAT_VERSION, **asdict(self)}, durable=True)
+        run.write_json(run.base_record, {"format_version": FORMAT_VERSION, **asdict(self)}, durable=True)
 
 
 def read_base_record(run: OutputFolder | None) -> BaseRecord | None:

@@ -61,10 +61,12 @@ class Uplink:
                         raise
 
     def note_losses(self, head: HeadLink) -> None:
-        """What somebody has deleted in the home is sent again."""
+        """What somebody has deleted in the home is sent again, and so is a log to which somebody else has added."""
         with self._busy:
-            present = {entry.name for entry in head.listing(list(self._same), digests=False)}
-            self._same = {name: same for name, same in self._same.items() if name in present}
+            sizes = {entry.name: entry.size_bytes for entry in head.listing(list(self._same), digests=False)}
+            for name, same in list(self._same.items()):
+                if name not in sizes or (_is_log(name) and sizes[name] != same.size_bytes):
+                    del self._same[name]
 
     def discard_unsent(self) -> None:
         with self._busy:
@@ -123,8 +125,7 @@ def _sent(head: HeadLink, file: IO[bytes], name: str, before: _Same | None) -> _
     A log that another worker began is first replaced whole, since that worker may still hold it open.
     """
     status = os.fstat(file.fileno())
-    is_log = name.endswith(".jsonl") or "tensorboard" in name.split("/")
-    if is_log and before and before.tail == _tail(file, before.size_bytes):
+    if _is_log(name) and before and before.tail == _tail(file, before.size_bytes):
         for offset in range(before.size_bytes, status.st_size, CHUNK_BYTES):
             if not head.append(
                 name, offset, os.pread(file.fileno(), min(CHUNK_BYTES, status.st_size - offset), offset)
@@ -142,6 +143,10 @@ def _tail(file: IO[bytes], size_bytes: int) -> bytes:
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:
     return status.st_ino, status.st_mtime_ns
+
+
+def _is_log(name: str) -> bool:
+    return name.endswith(".jsonl") or "tensorboard" in name.split("/")
 
 
 def _is_small(name: str) -> bool:
