@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -16,6 +16,7 @@ from uniorch.core.formats.outline import Attention, Finding, Outline, Part, Proj
 from uniorch.core.job import Job
 from uniorch.core.quantized_base import base_bits, stored_bits
 from uniorch.hhem.cost.model_shape.config_keys import ConfigKeys
+from uniorch.hhem.cost.model_shape.own_head import has_own_head
 
 MAX_TENSOR_DEGREE = 1024
 # How often the MLP's activation reads or writes its tensor, and how many such tensors the MLP saves for the backward
@@ -210,6 +211,8 @@ def shape_of(
         return None
     if job.lora and outline.why_no_lora:
         raise job.error("lora", outline.why_no_lora)
+    if outline.tied and has_own_head(job):
+        outline = replace(outline, tied=False)
     return _from_outline(outline, family, bits, finding)
 
 
