@@ -47,7 +47,7 @@ def llama(layers: int, hidden: int, vocabulary: int = 32000, **more: object) -> 
     return {"model_type": "llama", "num_hidden_layers": layers, "vocab_size": vocabulary, **sizes, **more}
 
 
-def random_small_case(seed: int, most_devices: int = 4) -> CostModel:
+def random_small_case(seed: int, most_devices: int = 4, recovery: str = "checkpoint") -> CostModel:
     """Two to four devices of mixed chips on one to three nodes. In about half the cases memory limits the choice."""
     draw = random.Random(seed)
     count = draw.randint(2, most_devices)
@@ -66,7 +66,8 @@ def random_small_case(seed: int, most_devices: int = 4) -> CostModel:
         for home in sorted(set(homes))
     ]
     batch = draw.randint(2, 8 if count > 3 else 16)
-    return cost_model(config, nodes, global_batch_size=batch, sequence_length=draw.choice([2048, 4096, 8192]))
+    length = draw.choice([2048, 4096, 8192])
+    return cost_model(config, nodes, global_batch_size=batch, sequence_length=length, recovery=recovery)
 
 
 def brute_force_seconds(cost: CostModel, to_beat: float = math.inf) -> float:

@@ -34,7 +34,8 @@ class Run:
 
     def planned(self, chips: tuple = (), **device: float) -> Plan:
         nodes = [node("n", self.chip, 8, self.devices // 8, self.gbps, **device)]
-        return plan_job(cost_model(self.config, nodes, chips, **self.job), compare=False)
+        # No published run kept its state twice.
+        return plan_job(cost_model(self.config, nodes, chips, recovery="checkpoint", **self.job), compare=False)
 
     def timed(self, chips: tuple = ()) -> Plan:
         return self.planned(chips, memory_gb=AMPLE_MEMORY_GB)

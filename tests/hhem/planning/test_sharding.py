@@ -11,7 +11,8 @@ from uniorch.core.errors import InputError
 from uniorch.core.job import Job, Lengths
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.execution.replan import repriced
-from uniorch.hhem.planning.planner import plan_job, recut
+from uniorch.hhem.planning.planner import plan_job
+from uniorch.hhem.planning.resize import recut
 
 SEVEN_B = llama(32, 4096)
 

@@ -8,9 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.fleets import cost_model, llama, node
+from uniorch.core.job import EvenLayout
 from uniorch.core.plan import Replica, Stage
 from uniorch.core.worker_protocol import RankTiming, StepReport
+from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.planning.planner import plan_job
+from uniorch.hhem.planning.resize import plan_for_more
 from uniorch.hhem.rebalance.balancer import Balancer
 from uniorch.hhem.rebalance.lockstep import polished, seconds_in_lockstep
 from uniorch.hhem.rebalance.median_filter import MedianFilter
@@ -132,9 +135,9 @@ def test_layers_move_only_when_the_steps_left_repay_it(steps_left, slowdown, cut
     job = Simulation({"pp": 2})
     job.run(5, [1, 1])
     job.run(3, [1, slowdown])
-    assert job.balancer.better_cut(10**6, 10, now=0) is None
+    assert job.balancer.better_plan(10**6, 10, now=0) is None
     job.run(7, [1, slowdown])
-    move = job.balancer.better_cut(steps_left, 10, now=0)
+    move = job.balancer.better_plan(steps_left, 10, now=0)
     assert (move and [stage.layers for stage in move[0].replicas[0].stages]) == cut
 
 
@@ -142,7 +145,84 @@ def test_noise_does_not_move_layers():
     job = Simulation({"pp": 2}, noise=0.1)
     for _ in range(200):
         job.run(1, [1, 1])
-        assert job.balancer.better_cut(10**6, 10, now=0) is None
+        assert job.balancer.better_plan(10**6, 10, now=0) is None
+
+
+class Updating:
+    """Replicas of one device, whose update takes a third of a step while they are equal. It makes the moves."""
+
+    def __init__(self, devices, nodes=1, **job):
+        fleet = [node("n", "cpu", devices // nodes, nodes, 10)]
+        self.cost = cost_model(llama(4, 256, 512), fleet, global_batch_size=48, sequence_length=128, **job)
+        given = CostModel(
+            self.cost.job.model_copy(update={"layout": EvenLayout(dp=devices)}), self.cost.shape, self.cost.nodes
+        )
+        self.balancer = Balancer(replace(plan_job(given, compare=False), adaptive=True), self.cost)
+        self.whole_update = self.balancer.plan.step_seconds * devices / 2
+        self.moves = 0
+
+    @property
+    def fractions(self):
+        shares = [each.stages[0].optimizer_share for each in self.balancer.plan.replicas]
+        return [share / sum(shares) for share in shares]
+
+    def run(self, steps, slowdowns, steps_left=1000, pause=0.0, **flags):
+        for _ in range(steps):
+            plan, timings = self.balancer.current_plan, []
+            for rank, (replica, by) in enumerate(zip(plan.replicas, slowdowns, strict=True)):
+                passes, unit = self.cost.pass_seconds(replica, replica.samples) * by, self.whole_update * by
+                kept = sum(self.fractions[owner] for owner, holder in enumerate(plan.mirrors) if holder == rank)
+                own = {"update_seconds": unit * self.fractions[rank], "mirror_seconds": unit * kept}
+                timings.append(RankTiming(passes, passes, 0, work=replica.samples, **own))
+            seconds = max(t.update_seconds for t in timings) + max(t.mirror_seconds + t.pass_seconds for t in timings)
+            seconds += plan.breakdown.gradient_seconds + pause
+            self.balancer.observe(StepReport(0, 0, 0, 0, 0, seconds, 0, plan.samples, tuple(timings), **flags))
+            self.balancer.directive()
+            if move := self.balancer.better_plan(steps_left, 4 * self.whole_update, now=0):
+                self.balancer, self.moves = Balancer(*move), self.moves + 1
+
+
+@pytest.mark.parametrize("recovery", ["checkpoint", "peers"])
+def test_a_device_that_turns_slow_sheds_its_share_of_the_update_and_takes_it_back(recovery):
+    job = Updating(3, recovery=recovery)
+    job.run(10, [1, 1, 1])
+    job.run(30, [1, 1, 4])
+    assert (job.moves, job.fractions) == (1, pytest.approx([4 / 9, 4 / 9, 1 / 9], rel=0.02))
+    assert job.balancer.plan.recovery == recovery and 2 not in job.balancer.plan.mirrors
+    job.run(80, [1, 1, 1])
+    assert (job.moves, job.fractions) == (2, pytest.approx([1 / 3] * 3, rel=0.02))
+
+
+def test_shares_stay_for_a_device_that_comes_and_goes_near_the_end_and_between_twins():
+    job = Updating(3, recovery="checkpoint")
+    for _ in range(10):
+        job.run(8, [1, 1, 1])
+        job.run(8, [1, 1, 2])
+    job.run(40, [1, 1, 4], steps_left=3)
+    twins = Updating(2, recovery="peers")
+    twins.run(60, [1, 4])
+    assert job.moves == twins.moves == 0
+    assert twins.balancer.current_plan.samples[1] < 48 / 5  # The slow twin's update leaves it less time.
+
+
+def test_saving_and_evaluating_are_not_learnt_as_network_time():
+    job = Updating(2, nodes=2, recovery="checkpoint")
+    job.run(5, [1, 3], steps_left=0, pause=10, disturbed=True)
+    assert job.balancer.learnt(now=0).links == {} and job.balancer.current_plan.samples == (36, 12)
+    for _ in range(5):
+        job.run(1, [1, 3], steps_left=0)
+        job.run(2, [1, 3], steps_left=0, pause=10, disturbed=True)
+        job.balancer.disturbed()
+        job.run(1, [1, 3], steps_left=0, pause=10)
+    assert list(job.balancer.learnt(now=0).links.values()) == [pytest.approx(1)]
+
+
+def test_a_grown_plan_starts_from_the_speeds_that_were_seen():
+    job = Updating(3, recovery="checkpoint")
+    job.run(10, [2, 2, 6], steps_left=0)
+    more = cost_model(llama(4, 256, 512), [node("n", "cpu", 4)], global_batch_size=50, sequence_length=128)
+    grown = plan_for_more(job.balancer.cost(0, more), job.balancer.current_plan)
+    assert grown.samples == (15, 15, 5, 15)
 
 
 def test_factors_are_learnt_by_chip_class_and_device():

@@ -53,7 +53,7 @@ def _draw_timeline(axes: Any, plan: Plan, replica: Replica, labels: dict[str, st
     most = replica.microbatch_size * max(1, MAX_SPANS // (2 * len(replica.chunks())))
     spans = play(replace(replica, samples=min(replica.samples, most)))
     end = max(span.end_seconds for span in spans)
-    after = plan.breakdown.gradient_seconds + plan.breakdown.update_seconds
+    after = plan.breakdown.gradient_seconds + plan.breakdown.update_seconds + plan.breakdown.mirror_seconds
     for position in range(len(replica.stages)):
         own = [span for span in spans if span.stage == position]
         bars = [(span.start_seconds, span.end_seconds - span.start_seconds) for span in own]

@@ -13,6 +13,8 @@ from uniorch.core.formats.units import format_bytes
 from uniorch.core.plan import Alternative, ModelSize, Plan, Replica
 
 MAX_SEPARATE_REPLICAS = 8
+# A job that would be this much faster without mirrors is told so.
+MUCH_FASTER = 1.1
 _LARGE_NUMBERS = ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "k"))
 _SOURCES = {
     "datasheet": "a datasheet",
@@ -52,6 +54,8 @@ def show_plan(console: Console, plan: Plan, *, explain: bool = False) -> None:
         reasons[each.reason].append(each.device)
     for reason, devices in reasons.items():
         console.print(printable(f"Left out: {_some(devices)}, since {reason}."), soft_wrap=True)
+    for line in _recovery(plan):
+        console.print(printable(line), soft_wrap=True)
     if not any(stage.memory_bytes for replica in plan.replicas for stage in replica.stages):
         console.print("The model's size is unknown, so its samples are split by the devices' speeds alone.")
         return
@@ -60,6 +64,28 @@ def show_plan(console: Console, plan: Plan, *, explain: bool = False) -> None:
         console.print(f"Likely between {plan.uncertainty.low_seconds:.3g} and {plan.uncertainty.high_seconds:.3g} s.")
     if explain:
         _explain(console, plan)
+
+
+def _recovery(plan: Plan) -> Iterator[str]:
+    if (choice := plan.recovery_choice) is None:
+        return
+    if plan.recovery == "checkpoint":
+        yield f"Recovery: checkpoint, since {choice.reason}. A failure loses the steps since the last checkpoint."
+        return
+    yield f"Recovery: peers. No failure of one device loses a step, since {choice.reason}."
+    if not plan.model:
+        return
+    more_seconds = plan.step_seconds - choice.checkpoint_step_seconds
+    sent = f", up to {format_bytes(choice.traffic_bytes)} more to send in a step," if choice.traffic_bytes else ""
+    yield (
+        f"That costs up to {format_bytes(choice.memory_bytes)} of a device's memory{sent} and {more_seconds:.2g} s a "
+        f"step ({more_seconds / choice.checkpoint_step_seconds:.1%})."
+    )
+    if (gain := plan.step_seconds / choice.checkpoint_step_seconds) >= MUCH_FASTER:
+        yield (
+            f"With 'recovery: checkpoint' this job would be {gain:.2f}x as fast ({choice.checkpoint_step_seconds:.3g} "
+            "s a step), but a failure would lose the steps since the last checkpoint."
+        )
 
 
 def _model(model: ModelSize) -> str:
@@ -114,6 +140,7 @@ def _explain(console: Console, plan: Plan) -> None:
         "tensor_parallel": "tensor-parallel traffic",
         "transfer": "traffic between stages",
         "gradient": "weight and gradient traffic" if plan.sharding == "full" else "gradient traffic",
+        "mirror": "mirrors' traffic and update",
         "straggler": "waiting for the last replica",
     }
     parts = {name.removesuffix("_seconds"): seconds for name, seconds in vars(plan.breakdown).items() if seconds > 0}

@@ -29,6 +29,7 @@ from uniorch.hhem.cost.memory import (
     runtime_bytes,
     stage_memory,
 )
+from uniorch.hhem.cost.memory.weights import stage_weights
 from uniorch.hhem.cost.model_shape import ModelShape
 from uniorch.hhem.cost.network import Network, Spread, Transfer
 from uniorch.hhem.cost.operators import ByClass, MicrobatchSpec, Rates
@@ -104,6 +105,8 @@ class CostModel:
             self._counting_samples = {each.stages[0].devices[0] for each in job.layout if each.microbatch_size}
         elif job.layout and job.layout.microbatch_size:
             self._counting_samples = self.devices
+        self._asked_sharding = job.sharding
+        self._room_for_mirrors = False
         self._linear_memory: dict[object, LinearMemory] = {}
         self._group_kinds: dict[Group, int] = {}
         self._kinds_of_groups: dict[object, int] = {}
@@ -118,12 +121,27 @@ class CostModel:
 
     def with_sharding(self, sharding: Sharding) -> CostModel:
         """The same model for a job with that key. The two share their caches."""
+        return self._with_key(sharding)
+
+    def _with_key(self, sharding: str) -> CostModel:
         other = copy.copy(self)
         other.job = self.job.model_copy(update={"sharding": sharding})
         return other
 
+    def with_room_for_mirrors(self) -> CostModel:
+        """The same model, in which each device also keeps a mirror as large as its own share."""
+        other = copy.copy(self)
+        other._room_for_mirrors = True
+        return other
+
+    def as_asked(self) -> CostModel:
+        """Undoes ``with_sharding``."""
+        return self if self.job.sharding == self._asked_sharding else self._with_key(self._asked_sharding)
+
     def with_factors(self, factors: Factors) -> CostModel:
-        return CostModel(self.job, self.shape, self.nodes, self.links, factors, self.timings)
+        other = CostModel(self.job, self.shape, self.nodes, self.links, factors, self.timings)
+        other._asked_sharding = self._asked_sharding
+        return other
 
     def spread(self, groups: tuple[Group, ...]) -> Spread:
         if groups not in self._spreads:
@@ -194,7 +212,7 @@ class CostModel:
         """Each stage's, without and with recomputation."""
         assert self.shape is not None
         depth, count = len(replica.stages), self._most_microbatches(replica)
-        common = self._most_microbatch_tokens(replica), self.sharding, mixed
+        common = self._most_microbatch_tokens(replica), self.sharding, mixed, self._room_for_mirrors
         for position, stage in enumerate(replica.stages):
             kind = self.group_kind(stage.devices), self.devices[stage.devices[0]].memory_bytes
             key = kind, stage.precision, position == 0, position == depth - 1, common
@@ -211,12 +229,9 @@ class CostModel:
     def stage_work(self, replica: Replica, position: int, optimizer_fraction: float, mixed: bool = False) -> StageWork:
         stage, depth = replica.stages[position], len(replica.stages)
         measured = self._timings_of(stage.devices, stage.precision)[-1:]
-        mean_layers: float = stage.layers
-        if self.shape and not self.shape.is_uniform:
-            mean_layers = sum(self.shape.weight_in_layers(span) for at, span in replica.chunks() if at == position)
         return StageWork(
             stage.layers,
-            mean_layers,
+            self._mean_layers(replica, position),
             position == 0,
             position == depth - 1,
             len(stage.devices),
@@ -229,6 +244,7 @@ class CostModel:
             optimizer_fraction,
             self.sharding,
             mixed and self.sharding == "full",
+            self._room_for_mirrors,
             runtime_bytes(self.devices[stage.devices[0]]),
             attention_kernels(self.devices[stage.devices[0]], stage.precision),
             *(
@@ -238,9 +254,26 @@ class CostModel:
             ),
         )
 
+    def _mean_layers(self, replica: Replica, position: int) -> float:
+        if self.shape is None or self.shape.is_uniform:
+            return replica.stages[position].layers
+        return sum(self.shape.weight_in_layers(span) for at, span in replica.chunks() if at == position)
+
+    def trained_elements(self, replica: Replica, position: int) -> float:
+        """Of one of the stage's devices; 1 for a model of unknown size."""
+        if self.shape is None:
+            return 1.0
+        layers, degree = self._mean_layers(replica, position), len(replica.stages[position].devices)
+        first, last = position == 0, position == len(replica.stages) - 1
+        return stage_weights(self.job, self.shape, layers, degree, first=first, last=last).trained
+
+    def fixes_microbatch(self, replica: Replica) -> bool:
+        """Whether the job gives the replica's ``microbatch_size``."""
+        return bool(self.job.microbatch_size) or replica.stages[0].devices[0] in self._counting_samples
+
     def microbatch_tokens(self, replica: Replica) -> int:
         """The limit that stands for the replica's ``microbatch_size``; 0 where the job itself counts samples."""
-        if self.shape is None or self.job.microbatch_size or replica.stages[0].devices[0] in self._counting_samples:
+        if self.shape is None or self.fixes_microbatch(replica):
             return 0
         return math.ceil(replica.microbatch_size * self.lengths.mean_tokens)
 

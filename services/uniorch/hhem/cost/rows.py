@@ -20,12 +20,22 @@ class Row:
     spreads: tuple[Spread, ...]
     samples: int
 
+    @classmethod
+    def of(cls, cost: CostModel, alike: Sequence[Replica]) -> Row:
+        places = zip(*((stage.devices for stage in replica.stages) for replica in alike), strict=True)
+        busiest = max(alike, key=lambda replica: replica.samples)
+        return cls(busiest, tuple(map(cost.spread, places)), sum(replica.samples for replica in alike))
+
     @property
     def copies(self) -> int:
         return len(self.spreads[0].groups)
 
     def with_samples(self, samples: int) -> Row:
         return Row(replace(self.replica, samples=-(-samples // self.copies)), self.spreads, samples)
+
+    def with_share(self, share: float) -> Row:
+        stages = tuple(replace(stage, optimizer_share=share) for stage in self.replica.stages)
+        return replace(self, replica=replace(self.replica, stages=stages))
 
     def replicas(self) -> Iterator[Replica]:
         for copy, samples in enumerate(split_evenly(self.samples, self.copies)):
@@ -49,14 +59,7 @@ def rows_of(cost: CostModel, replicas: Sequence[Replica]) -> list[Row]:
         )
         sizes = replica.samples, replica.microbatch_size, cost.microbatch_tokens(replica), replica.interleave
         alike[key, sizes].append(replica)
-    return [
-        Row(
-            group[0],
-            tuple(cost.spread(tuple(each.stages[i].devices for each in group)) for i in range(len(group[0].stages))),
-            group[0].samples * len(group),
-        )
-        for group in alike.values()
-    ]
+    return [Row.of(cost, group) for group in alike.values()]
 
 
 def optimizer_fractions(rows: Sequence[Row]) -> list[float]:

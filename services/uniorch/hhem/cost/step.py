@@ -103,12 +103,24 @@ def _levelled_seconds(cost: CostModel, rows: Sequence[Row], passes: Sequence[flo
 def _update_seconds(cost: CostModel, replica: Replica, position: int, fraction: float) -> float:
     stage, depth = replica.stages[position], len(replica.stages)
     parameters = _trained(cost, stage.layers, first=position == 0, last=position == depth - 1) / len(stage.devices)
-    fused = has_fused_optimizer(cost.devices[stage.devices[0]])
-    passes, per_moment = FUSED_UPDATE_PASSES if fused else FOREACH_UPDATE_PASSES
     cleared = fraction if cost.sharding == "full" else 1  # The gradients that it holds.
-    moved = 4 * parameters * (cleared + fraction * (passes + per_moment * optimizer_moments(cost.job)))
-    profiles = filter(None, (cost.devices[device].profile for device in stage.devices))
-    return max(moved / each.memory_bytes_per_second + STEP_KERNELS * each.kernel_seconds for each in profiles)
+    return max(
+        parameters * (cleared * _pass_seconds(cost, device) + fraction * update_seconds_per_element(cost, device))
+        + STEP_KERNELS * profile.kernel_seconds
+        for device in stage.devices
+        if (profile := cost.devices[device].profile)
+    )
+
+
+def update_seconds_per_element(cost: CostModel, device: str) -> float:
+    passes, per_moment = FUSED_UPDATE_PASSES if has_fused_optimizer(cost.devices[device]) else FOREACH_UPDATE_PASSES
+    return (passes + per_moment * optimizer_moments(cost.job)) * _pass_seconds(cost, device)
+
+
+def _pass_seconds(cost: CostModel, device: str) -> float:
+    """For one pass over an element's four bytes. A device that has turned slow is taken to be slow at this too."""
+    profile = cost.devices[device].profile
+    return 4 * cost.factors.of_device(device) / profile.memory_bytes_per_second if profile else 0.0
 
 
 @dataclass(frozen=True)

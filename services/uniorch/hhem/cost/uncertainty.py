@@ -11,9 +11,9 @@ from uniorch.core.cluster import Device, Node, Source
 from uniorch.core.data_plane.transfers import island_of
 from uniorch.core.plan import Doubt, Plan, Uncertainty
 from uniorch.hhem.cost.memory import base_bits
+from uniorch.hhem.cost.mirrors import estimate_plan
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.cost.network import ASSUMED_NETWORK_GBPS
-from uniorch.hhem.cost.step import estimate_step, rows_of
 
 # The chips whose datasheets have been held against measured runs.
 CHECKED_CHIPS = frozenset({"a100-40gb", "a100-80gb", "h100", "ascend-910b2"})
@@ -102,7 +102,8 @@ def _of_links(plan: Plan) -> Iterator[_Effect]:
     else:
         return
     parts = plan.breakdown
-    traffic = (parts.tensor_parallel_seconds + parts.transfer_seconds + parts.gradient_seconds) / plan.step_seconds
+    seconds = parts.tensor_parallel_seconds + parts.transfer_seconds + parts.gradient_seconds + parts.mirror_seconds
+    traffic = seconds / plan.step_seconds
     shorter, longer = 1 / (1 - traffic * (1 - 1 / UNCHECKED_LINK_FACTOR)), 1 + traffic * (UNCHECKED_LINK_FACTOR - 1)
     yield _Effect(shorter, longer, Doubt(cause, _RUN))
 
@@ -113,7 +114,8 @@ def _of_network(cost: CostModel, plan: Plan) -> Iterator[_Effect]:
 
     def seconds(multiple: float) -> float:
         nodes = [replace(n, network_gbps=n.network_gbps or max(SLOWEST_GBPS, multiple * _gbps(n))) for n in cost.nodes]
-        return _seconds(CostModel(cost.job, cost.shape, nodes, cost.links, cost.factors, cost.timings), plan)
+        other = CostModel(cost.job, cost.shape, nodes, cost.links, cost.factors, cost.timings)
+        return estimate_plan(other, plan).seconds
 
     used = {device.node for device in plan.devices}
     gbps = min(_gbps(node) for node in cost.nodes if node.name in used and not node.network_gbps)
@@ -127,14 +129,10 @@ def _of_kernels(cost: CostModel, plan: Plan, estimated: Sequence[Device]) -> Ite
         return
     unfused = CostModel(cost.job, cost.shape, cost.nodes, cost.links, cost.factors, cost.timings)
     unfused.datasheets_fuse = False
-    longer = max(1.0, _seconds(unfused, plan) / plan.step_seconds)
+    longer = max(1.0, estimate_plan(unfused, plan).seconds / plan.step_seconds)
     cause = f"datasheets stand for fused norms and gates, and transformers' own would add about {longer - 1:.0%}"
     yield _Effect(1, longer, Doubt(cause, "set 'compile: true'"))
 
 
 def _gbps(node: Node) -> float:
     return node.usual_network_gbps or ASSUMED_NETWORK_GBPS
-
-
-def _seconds(cost: CostModel, plan: Plan) -> float:
-    return estimate_step(cost, rows_of(cost, plan.replicas)).seconds

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from uniorch.core.plan import Plan
 from uniorch.hhem.cost.batch_split import split_samples
+from uniorch.hhem.cost.mirrors import estimate_plan
 from uniorch.hhem.cost.model import CostModel
-from uniorch.hhem.cost.step import estimate_step, rows_of
 from uniorch.hhem.cost.uncertainty import uncertainty_of
 from uniorch.hhem.rebalance.balancer import MOVE_MIN_GAIN, MOVE_PAYBACK
 
@@ -16,11 +16,14 @@ def repriced(plan: Plan, cost: CostModel) -> Plan:
     """The same plan, with the step time that ``cost`` predicts for a job that has lengths."""
     cost = cost.with_sharding(plan.sharding)
     assert cost.job.lengths is not None
-    estimate = estimate_step(cost, rows_of(cost, plan.replicas))
+    estimate = estimate_plan(cost, plan)
     tokens_per_second = cost.job.global_batch_size * cost.job.lengths.mean_tokens / estimate.seconds
     plan = replace(
         plan, step_seconds=estimate.seconds, breakdown=estimate.breakdown, tokens_per_second=tokens_per_second
     )
+    if plan.mirrors and plan.recovery_choice:
+        plain_seconds = estimate.seconds - estimate.breakdown.mirror_seconds
+        plan = replace(plan, recovery_choice=replace(plan.recovery_choice, checkpoint_step_seconds=plain_seconds))
     return replace(plan, uncertainty=uncertainty_of(cost, plan))
 
 

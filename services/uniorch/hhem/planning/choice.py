@@ -31,7 +31,7 @@ def completed(cost: CostModel, replicas: Sequence[Replica]) -> Candidate:
     """The given replicas with all that they leave open, the sharding too."""
     rows = rows_of(cost, replicas)
     first = tune(cost, rows, split=False)
-    if not (_may_choose_full(cost) and (first.shortfall or (len(replicas) > 1 and is_cramped(cost, first.rows)))):
+    if not (may_choose_full(cost) and (first.shortfall or (len(replicas) > 1 and is_cramped(cost, first.rows)))):
         return first
     return min(first, tune(cost.with_sharding("full"), rows, split=False), key=lambda c: (score(c), shortness(c)))
 
@@ -52,7 +52,7 @@ def fits(cost: CostModel) -> bool:
     memory_bytes = sum(device.memory_bytes for each in classes for device in each.devices)
     if not classes or (cost.shape and memory_bytes < least_state_bytes(cost.job, cost.shape)):
         return False
-    for each in [cost.with_sharding("full"), cost] if _may_choose_full(cost) else [cost]:
+    for each in [cost.with_sharding("full"), cost] if may_choose_full(cost) else [cost]:
         search = _searched(Search(each, any_will_do=True), classes)
         if any(not exactly(cost, candidate).shortfall for candidate in search.ranked()):
             return True
@@ -63,7 +63,7 @@ def search_all(cost: CostModel, classes: Sequence[DeviceClass], singles: Sequenc
     """Full sharding gets a whole search if nothing else fits, and a brief one if more free memory might help."""
     search = _searched(Search(cost), classes, singles)
     ranked, devices = search.ranked(), sum(len(each.devices) for each in classes)
-    if not _may_choose_full(cost) or (ranked and _is_at_ease(cost, ranked[0], devices)):
+    if not may_choose_full(cost) or (ranked and _is_at_ease(cost, ranked[0], devices)):
         return search
     fully = Search(cost.with_sharding("full"), search.best_seconds / FULL_SHARDING_MARGIN)
     for candidate in ranked[:FINALISTS]:
@@ -103,7 +103,7 @@ def single_types(cost: CostModel, classes: Sequence[DeviceClass]) -> dict[str, t
 def best_even_split(cost: CostModel, devices: Mapping[str, Device]) -> Candidate | None:
     """Of the grids that use every device, with equal samples and equal layers."""
     first = _best_grid(cost, devices, cost.layers)
-    if not _may_choose_full(cost) or (first and _is_at_ease(cost, first, len(devices))):
+    if not may_choose_full(cost) or (first and _is_at_ease(cost, first, len(devices))):
         return first
     # Pipelines gather for each of their many micro-batches, so they are tried only if nothing else fits.
     fully = _best_grid(cost.with_sharding("full"), devices, 1 if first else cost.layers)
@@ -143,7 +143,7 @@ def _searched(search: Search, classes: Sequence[DeviceClass], singles: Sequence[
     return search
 
 
-def _may_choose_full(cost: CostModel) -> bool:
+def may_choose_full(cost: CostModel) -> bool:
     return cost.job.sharding == "auto" and cost.shape is not None and cost.shape.can_shard_fully
 
 

@@ -89,6 +89,10 @@ def leanest(cost: CostModel, open_replica: Replica) -> Replica:
     )
 
 
+def with_open_microbatch(cost: CostModel, replica: Replica) -> Replica:
+    return replica if cost.fixes_microbatch(replica) else replace(replica, microbatch_size=0)
+
+
 def _cut(cost: CostModel, replica: Replica, room: Room) -> Replica | None:
     shape = cost.shape
     if shape and len(replica.stages) > 1 and not (shape.is_uniform and shape.most_stages == shape.layers):

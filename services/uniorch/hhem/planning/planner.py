@@ -6,36 +6,36 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from uniorch.core.plan import Alternative, LeftOut, ModelSize, Plan, Replica
+from uniorch.core.errors import InputError
+from uniorch.core.plan import Alternative, LeftOut, Plan
 from uniorch.core.quantized_base import unable_error
-from uniorch.hhem.cost.memory import base_bits, trained_parameters
+from uniorch.hhem.cost.mirrors import estimate_plan
 from uniorch.hhem.cost.model import CostModel
-from uniorch.hhem.cost.step import estimate_step, optimizer_fractions, rows_of
-from uniorch.hhem.cost.uncertainty import uncertainty_of
 from uniorch.hhem.planning.choice import best_even_split, best_of, completed, fastest, search_all, single_types
 from uniorch.hhem.planning.classes import DeviceClass, affinities, device_classes, holds_base
+from uniorch.hhem.planning.describe import describe
 from uniorch.hhem.planning.layout import replicas_of
+from uniorch.hhem.planning.recovery.choice import mirrored_layout, mirrored_search, peers_refused, wants_mirrors
+from uniorch.hhem.planning.recovery.mirrored import with_mirrors
 from uniorch.hhem.planning.remedies import does_not_fit
-from uniorch.hhem.planning.search import Search, exactly
-from uniorch.hhem.planning.shares import is_mixed
-from uniorch.hhem.planning.tune import Candidate, tune
+from uniorch.hhem.planning.search import Search
+from uniorch.hhem.planning.tune import Candidate
 
 
-def plan_job(cost: CostModel, *, compare: bool = True) -> Plan:
-    """A job that gives its layout is compared with the alternatives only if asked, since finding them takes time."""
+def plan_job(cost: CostModel, *, compare: bool = True, remedies: bool = True) -> Plan:
+    """A job that gives its layout is compared with the alternatives only if asked, since finding them takes time.
+
+    So does finding the ``remedies`` for a job that does not fit.
+    """
     job, shape = cost.job, cost.shape
-    if shape and 0 < shape.learned_positions < (job.sequence_length if shape.family else cost.lengths.most_tokens):
-        raise job.error("sequence_length", f"the model has {shape.learned_positions} positions; use at most that")
-    if job.sharding == "full" and job.factory:
-        raise job.error("sharding", "a factory builds its model whole on every device; use optimizer")
-    if job.sharding == "full" and shape and not shape.can_shard_fully:
-        raise job.error("sharding", "full needs layers that run once and in turn, and this model's do not; use auto")
+    _check(cost)
     if job.layout is not None:
         given = replicas_of(job, shape, cost.devices)
         chosen = completed(cost, given)
         if chosen.shortfall:
-            raise does_not_fit(cost, [chosen])
-        plan = describe(cost, chosen, order=[replica.devices[0] for replica in given])
+            raise _refusal(cost, [chosen], remedies=remedies)
+        mirrored = mirrored_layout(cost, chosen) if wants_mirrors(cost) else None
+        plan = _either(cost, mirrored, chosen, order=[replica.devices[0] for replica in given])
         if not compare:
             return plan
         cost = CostModel(
@@ -47,15 +47,21 @@ def plan_job(cost: CostModel, *, compare: bool = True) -> Plan:
     if not classes:
         raise job.error("precision", f"{job.precision} is native on none of the devices; use auto")
     singles, even = single_types(cost, classes), best_even_split(cost, cost.devices)
+    name, (single, _) = min(singles.items(), key=lambda item: item[1][0].seconds if item[1][0] else math.inf)
     if job.layout is None:
         search = next(iter(singles.values()))[1] if len({each.name for each in classes}) == 1 else None
         search = search or search_all(cost, classes, [best for best, _ in singles.values() if best])
-        found = fastest([best_of(cost, search), *(best for best, _ in singles.values()), even])
+        found = fastest([best_of(cost, search), single, even])
         if found is None:
-            raise does_not_fit(cost, search.tried)
-        plan = replace(describe(cost, found), adaptive=True)
+            raise _refusal(cost, search.tried, remedies=remedies)
+        mirrored = mirrored_search(cost, classes, search, found) if wants_mirrors(cost) else None
+    if mirrored:  # Like is compared with like, where the alternatives have room for mirrors too.
+        single, even = (each and (with_mirrors(cost, each) or each) for each in (single, even))
+    if job.layout is None:
+        assert found is not None
+        mirrored = fastest([mirrored, *(each for each in (single, even) if each and each.mirrors)])
+        plan = replace(_either(cost, mirrored, found), adaptive=True)
         plan = replace(plan, left_out=tuple(_left_out(cost, plan, classes, search)))
-    name, (single, _) = min(singles.items(), key=lambda item: item[1][0].seconds if item[1][0] else math.inf)
     return replace(
         plan,
         best_single_type=Alternative(name, single.seconds) if single else None,
@@ -63,6 +69,26 @@ def plan_job(cost: CostModel, *, compare: bool = True) -> Plan:
         affinities=tuple(affinities(cost, classes).values()) if shape else (),
         in_bf16=_in_bf16(cost, plan) if shape and job.precision == "auto" else None,
     )
+
+
+def _either(cost: CostModel, mirrored: Candidate | None, plain: Candidate, order: Sequence[str] | None = None) -> Plan:
+    if mirrored is None and cost.job.recovery == "peers":
+        raise peers_refused(cost, plain)
+    return describe(cost, mirrored or plain, order, plain.seconds)
+
+
+def _refusal(cost: CostModel, tried: Sequence[Candidate], *, remedies: bool) -> InputError:
+    return does_not_fit(cost, tried) if remedies else cost.job.error("model", "the model does not fit in memory")
+
+
+def _check(cost: CostModel) -> None:
+    job, shape = cost.job, cost.shape
+    if shape and 0 < shape.learned_positions < (job.sequence_length if shape.family else cost.lengths.most_tokens):
+        raise job.error("sequence_length", f"the model has {shape.learned_positions} positions; use at most that")
+    if job.sharding == "full" and job.factory:
+        raise job.error("sharding", "a factory builds its model whole on every device; use optimizer")
+    if job.sharding == "full" and shape and not shape.can_shard_fully:
+        raise job.error("sharding", "full needs layers that run once and in turn, and this model's do not; use auto")
 
 
 def _in_bf16(cost: CostModel, plan: Plan) -> Alternative | None:
@@ -77,75 +103,14 @@ def _in_bf16(cost: CostModel, plan: Plan) -> Alternative | None:
         for replica in plan.replicas
     ]
     # Runs in one type have corrected only that type's figures, so both sides are compared without what was learnt.
-    static = CostModel(cost.job, cost.shape, cost.nodes, cost.links).with_sharding(plan.sharding)
-    now, then = (estimate_step(static, rows_of(static, each)).seconds for each in (plan.replicas, lowered))
+    static = CostModel(cost.job, cost.shape, cost.nodes, cost.links)
+    now, then = (estimate_plan(static, each).seconds for each in (plan, replace(plan, replicas=tuple(lowered))))
     return Alternative("bf16", plan.step_seconds * then / now) if then < now else None
-
-
-def describe(cost: CostModel, candidate: Candidate, order: Sequence[str] | None = None) -> Plan:
-    """``order`` holds the first device of each replica; without it, they come in the order of their devices."""
-    cost, mixed = cost.with_sharding(candidate.sharding), is_mixed(candidate.rows)
-    replicas: list[Replica] = []
-    for row, fraction in zip(candidate.rows, optimizer_fractions(candidate.rows), strict=True):
-        stages = tuple(
-            replace(
-                stage,
-                memory_bytes=cost.memory(row.replica, position, fraction, mixed).total_bytes,
-                forward_seconds=time.forward,
-                backward_seconds=time.backward,
-                transfer_seconds=time.transfer,
-                source=cost.source(stage.devices, stage.precision),
-            )
-            for position, (stage, time) in enumerate(
-                zip(row.replica.stages, cost.stage_times(row.replica, row.replica.samples), strict=True)
-            )
-        )
-        replica = replace(row.replica, stages=stages, microbatch_tokens=cost.microbatch_tokens(row.replica))
-        replicas.extend(replace(row, replica=replica).replicas())
-    place = {device: index for index, device in enumerate(order or cost.devices)}
-    used = {device for replica in replicas for device in replica.devices}
-    devices = tuple(device for device in cost.devices.values() if device.id in used)
-    estimate, nodes = estimate_step(cost, candidate.rows), list(dict.fromkeys(device.node for device in devices))
-    busiest = max(replicas, key=lambda replica: replica.samples).stages[0]
-    plan = Plan(
-        replicas=tuple(sorted(replicas, key=lambda replica: place[replica.devices[0]])),
-        devices=devices,
-        step_seconds=estimate.seconds,
-        tokens_per_second=cost.job.global_batch_size * cost.lengths.mean_tokens / estimate.seconds,
-        breakdown=estimate.breakdown,
-        network_source=cost.network.source(nodes) if len(nodes) > 1 else None,
-        sample_cost=cost.sample_cost(cost.devices[busiest.devices[0]], busiest.precision),
-        sharding=candidate.sharding,
-        model=_model_size(cost),
-    )
-    return replace(plan, uncertainty=uncertainty_of(cost, plan))
-
-
-def recut(cost: CostModel, plan: Plan) -> Plan | None:
-    """The same replicas and stages, with layers and samples dealt anew. None if that does not fit."""
-    cost = cost.with_sharding(plan.sharding)
-    opened = [
-        Replica(0, tuple(replace(stage, layers=0, optimizer_share=1.0) for stage in replica.stages), 0, 0)
-        for replica in plan.replicas
-    ]
-    candidate = exactly(cost, tune(cost, rows_of(cost, opened), split=True))
-    if candidate.shortfall:
-        return None
-    order = [replica.devices[0] for replica in plan.replicas]
-    return replace(describe(cost, candidate, order), adaptive=True, left_out=plan.left_out)
 
 
 def _even_name(even: Candidate) -> str:
     stages = even.rows[0].replica.stages
     return f"dp {sum(row.copies for row in even.rows)} x pp {len(stages)} x tp {len(stages[0].devices)}"
-
-
-def _model_size(cost: CostModel) -> ModelSize | None:
-    job, shape = cost.job, cost.shape
-    if shape is None:
-        return None
-    trained = trained_parameters(job, shape, shape.layers, first=True, last=True) if job.lora else shape.parameters
-    return ModelSize(shape.parameters, shape.active_parameters, trained, shape.estimate, base_bits(job, shape) or 0)
 
 
 def _left_out(cost: CostModel, plan: Plan, classes: Sequence[DeviceClass], search: Search) -> Iterator[LeftOut]:
@@ -175,6 +140,7 @@ def _why_unused(devices: DeviceClass, used: int, plan: Plan, search: Search) -> 
     best = min(more, key=lambda candidate: candidate.seconds)
     if best.shortfall:
         return f"there is not enough memory to use it: {best.shortfall}"
-    if best.seconds < plan.step_seconds * 1.005:
+    if best.seconds < (plan.step_seconds - plan.breakdown.mirror_seconds) * 1.005:
         return "the step is no shorter with it"
-    return f"it would slow the job: the best plan found with it takes {best.seconds:.3g} s a step"
+    aside = ", without mirrors" if plan.mirrors else ""
+    return f"it would slow the job: the best plan found with it takes {best.seconds:.3g} s a step{aside}"

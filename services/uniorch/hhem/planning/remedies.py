@@ -34,6 +34,8 @@ def does_not_fit(cost: CostModel, tried: Sequence[Candidate]) -> InputError:
     shortfall = min((each for each in tried if each.shortfall), key=shortness).shortfall
     assert shortfall is not None
     remedies = [*_job_remedies(cost), *_more_nodes(cost), *_more_memory(cost, shortfall.missing_bytes)]
+    if cost.job.recovery == "peers":  # The remedies were planned without mirrors.
+        remedies = [f"'recovery: auto' and {each}" for each in remedies]
     return cost.job.error(
         "model" if cost.job.layout is None else "layout",
         f"the model does not fit in memory: {shortfall}; "

@@ -6,12 +6,13 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from uniorch.core.job import Sharding
 from uniorch.core.plan import Replica
 from uniorch.hhem.cost.batch_split import split_samples
+from uniorch.hhem.cost.mirrors import Mirrors
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.cost.step import Row, estimate_step, optimizer_fractions
 from uniorch.hhem.planning.cut import Room, fit_replica, leanest, microbatch_sizes
@@ -31,6 +32,11 @@ class Candidate:
     shortfall: Shortfall | None = None
     open_rows: tuple[Row, ...] = ()
     sharding: Sharding = "optimizer"
+    mirrors: Mirrors = field(default_factory=dict)
+
+    @property
+    def device_count(self) -> int:
+        return sum(row.copies * len(row.replica.devices) for row in self.rows)
 
     @property
     def has_idle(self) -> bool:
@@ -44,7 +50,7 @@ def tune(cost: CostModel, open_rows: Sequence[Row], *, split: bool, thorough: bo
     Devices that share memory are first allowed all of it each, and if their sum is then too much, equal parts.
     ``thorough`` costs time in proportion to the batch.
     """
-    speeds = [_speed(cost, row) for row in open_rows]
+    speeds = [speed_of(cost, row) for row in open_rows]
     if split:
         totals = split_samples(cost.job.global_batch_size, _copies(open_rows), lambda row, count: count / speeds[row])
         open_rows = [row.with_samples(total) for row, total in zip(open_rows, totals, strict=True)]
@@ -67,7 +73,7 @@ def tune(cost: CostModel, open_rows: Sequence[Row], *, split: bool, thorough: bo
 
     best = None
     for shares in ways_to_share(cost, open_rows, speeds, sharers):
-        shared = [_with_share(row, share) for row, share in zip(open_rows, shares, strict=True)]
+        shared = [row.with_share(share) for row, share in zip(open_rows, shares, strict=True)]
         found = fitted(shared, few_rounds=False)
         if found and not fully:
             return found
@@ -144,7 +150,7 @@ def _changes(cost: CostModel, rows: Sequence[Row]) -> Iterator[list[Row]]:
                 moved = (replace(s, layers=s.layers - (i == giver) + (i == taker)) for i, s in enumerate(stages))
                 yield changed((index, replace(row, replica=replace(reopened, stages=tuple(moved)))))
     # Replicas of one speed set the pace together, so a size helps only all of them. The others may have to make room.
-    speeds = [_speed(cost, row) for row in rows]
+    speeds = [speed_of(cost, row) for row in rows]
     for speed in [speed for speed, count in Counter(speeds).items() if count > 1]:
         for size in microbatch_sizes(cost, replace(rows[speeds.index(speed)].replica, microbatch_size=0)):
             yield [_reopened(row, size if own == speed else 0) for row, own in zip(rows, speeds, strict=True)]
@@ -162,11 +168,6 @@ def _copies(rows: Sequence[Row]) -> list[int]:
     return [row.copies for row in rows]
 
 
-def _speed(cost: CostModel, row: Row) -> float:
+def speed_of(cost: CostModel, row: Row) -> float:
     """Samples a second of one replica, if it never waited."""
     return sum(1 / cost.sample_seconds(stage.devices, stage.precision, 1) for stage in row.replica.stages)
-
-
-def _with_share(row: Row, share: float) -> Row:
-    stages = tuple(replace(stage, optimizer_share=share) for stage in row.replica.stages)
-    return replace(row, replica=replace(row.replica, stages=stages))

@@ -1,22 +1,24 @@
-"""Closes the loop while a job runs: learns from its timings, moves samples at once, and layers when that pays."""
+"""Closes the loop while a job runs: learns from its timings, moves samples at once, and state when that pays."""
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from uniorch.core.plan import Plan, Replica
+from uniorch.core.plan import Plan
 from uniorch.core.worker_protocol import Directive, RankTiming, StepReport
 from uniorch.hhem.cost.batch_split import split_samples
-from uniorch.hhem.cost.factors import Factors, chip_key
+from uniorch.hhem.cost.factors import Factors
+from uniorch.hhem.cost.mirrors import estimate_plan, handover_seconds, twins_of
 from uniorch.hhem.cost.model import CostModel
-from uniorch.hhem.cost.step import estimate_step, rows_of
-from uniorch.hhem.planning.planner import recut
+from uniorch.hhem.planning.resize import can_move, recut, reshared
+from uniorch.hhem.rebalance.learning import chip_factors, link_factors, with_slowdowns
 from uniorch.hhem.rebalance.lockstep import most_rounds, polished, seconds_in_lockstep
 from uniorch.hhem.rebalance.median_filter import MedianFilter
+from uniorch.hhem.rebalance.updates import Updates
 
 # Samples move only for a gain above this, and above this many standard errors of the estimates.
 MIN_GAIN, NOISE_MARGIN = 0.015, 2.5
@@ -27,11 +29,10 @@ SETTLING_GAIN, SETTLING_STEPS = 0.2, 6
 # A replica without samples gives no timings, so it gets one this often, in case it has become faster.
 PROBE_EVERY_STEPS = 50
 # Layers move once the stages have been this unequal for this many steps, for at least this gain, and only if the steps
-# that are left repay the restart this many times.
+# that are left repay the move this many times.
 MOVE_IMBALANCE, MOVE_PATIENCE_STEPS, MOVE_MIN_GAIN, MOVE_PAYBACK = 1.15, 5, 0.08, 2.0
 # A share or a prediction that has changed by less is not sent.
 MIN_NEWS = 0.005
-MAX_LINK_CORRECTION = 5.0
 # A job whose steps are over in a moment, or whose rows are far shorter than was planned for, says little about
 # other jobs.
 MIN_TELLING_SECONDS, MIN_TELLING_FILL = 0.05, 0.5
@@ -41,13 +42,16 @@ class Balancer:
     """Each stage has a slowdown against the cost model. What those leave unexplained is its replica's residual."""
 
     def __init__(self, plan: Plan, cost: CostModel) -> None:
-        self.plan, self._cost = plan, cost
+        self.plan, self._cost = plan, cost.with_sharding(plan.sharding)
         ranks = plan.ranks
         self._ranks = [[[ranks[d] for d in stage.devices] for stage in each.stages] for each in plan.replicas]
         self._slowdowns = [[MedianFilter(1.0) for _ in replica.stages] for replica in plan.replicas]
         self._residuals = [MedianFilter(1.0) for _ in plan.replicas]
-        self._overhead = MedianFilter(plan.breakdown.gradient_seconds + plan.breakdown.update_seconds)
-        self._traffic = MedianFilter(plan.breakdown.gradient_seconds)
+        parts = plan.breakdown
+        self._overhead = MedianFilter(parts.gradient_seconds + parts.update_seconds + parts.mirror_seconds)
+        self._traffic = MedianFilter(parts.gradient_seconds)
+        self._knows_traffic = self._is_disturbed = False
+        self._updates = Updates(plan, twins_of(self._cost, plan))
         # A sample's cost against the one that was planned for.
         self._fill = MedianFilter(1.0)
         self._operator_shares: dict[int, tuple[float, ...]] = {}
@@ -57,8 +61,23 @@ class Balancer:
         self._considered = [[1.0] * len(replica.stages) for replica in plan.replicas]
         self._planned_shares = self._shares(plan.samples)
 
+    @property
+    def current_plan(self) -> Plan:
+        """With the samples as they are split now."""
+        return self.plan.with_samples(self._samples)
+
+    def cost(self, now: float, other: CostModel | None = None) -> CostModel:
+        """The job's cost model, or an ``other`` one with more devices, at the speeds that have been seen."""
+        return with_slowdowns(self._cost, self._device_slowdowns(), other or self._cost, now)
+
+    def disturbed(self) -> None:
+        """Says that the next step's time may include a save or a regrouping."""
+        self._is_disturbed = True
+
     def observe(self, report: StepReport) -> None:
+        """A disturbed step still shows how fast the devices are, or a job that saves at each step would never learn."""
         self._steps += 1
+        disturbed, self._is_disturbed = report.disturbed or self._is_disturbed, False
         shares = {rank: timing.operator_shares for rank, timing in enumerate(report.ranks) if timing.operator_shares}
         self._operator_shares |= shares
         if shares:  # Timing each operator slows the step.
@@ -69,16 +88,27 @@ class Balancer:
         for index, timings in enumerate(replicas):
             if timings[0][0].work:
                 self._learn_replica(index, timings)
-        alone = [max(each.pass_seconds for stage in timings for each in stage) for timings in replicas]
+        shared, delays = self._updates.split(report.ranks)
+        if self._steps > 1:  # They are those of the step before.
+            self._updates.add(shared, delays)
+        if not disturbed:
+            passes = (max(each.pass_seconds for stage in timings for each in stage) for timings in replicas)
+            self._learn_rest(report, [a + b for a, b in zip(passes, delays, strict=True)], max(shared))
+        self._unequal_steps = self._unequal_steps + 1 if self._stages_have_drifted() else 0
+        if self.plan.adaptive and len(replicas) > 1:
+            self._updates.compare(self._speeds(), report.step_seconds)
+
+    def _learn_rest(self, report: StepReport, alone: Sequence[float], update_seconds: float) -> None:
+        """What the replicas, each ``alone``, and the update leave of a step is taken for traffic."""
         after_passes = max(0.0, report.step_seconds - self._together(report.samples, alone))
-        traffic = max(0.0, after_passes - max(rank.update_seconds for rank in report.ranks))
+        traffic = max(0.0, after_passes - update_seconds)
         if self.plan.sharding == "full":  # Every round has its traffic. Both filters keep to the plan's rounds.
             as_planned = traffic / self._rounds_against_plan(report.samples)
             after_passes += as_planned - traffic
             traffic = as_planned
         self._overhead.add(after_passes)
         self._traffic.add(traffic)
-        self._unequal_steps = self._unequal_steps + 1 if self._stages_have_drifted() else 0
+        self._knows_traffic = True
 
     def directive(self) -> Directive | None:
         """A new one, if the split or the prediction should change."""
@@ -102,40 +132,59 @@ class Balancer:
         self._sent = directive
         return directive
 
-    def better_cut(self, steps_left: int, move_seconds: float, now: float) -> tuple[Plan, CostModel] | None:
-        """A plan with other cuts, and the cost model that it was made with, if restarting with it pays."""
-        if not self.plan.adaptive or self._unequal_steps < MOVE_PATIENCE_STEPS:
+    def better_plan(self, steps_left: int, move_seconds: float, now: float) -> tuple[Plan, CostModel] | None:
+        """A plan with other cuts or shares, and the cost model that it was made with, if moving to it pays.
+
+        ``move_seconds`` is the price of a move without the transfer of its state, which is added here.
+        """
+        if not self.plan.adaptive:
             return None
-        self._considered = [[each.value for each in stages] for stages in self._slowdowns]
-        self._unequal_steps = 0
-        devices = {name: (factor, now) for name, factor in self._device_factors().items()}
-        cost = self._cost.with_factors(self._cost.factors.updated(Factors(devices=devices)))
-        staying = estimate_step(cost, rows_of(cost, self.plan.with_samples(self._samples).replicas)).seconds
-        plan = recut(cost, self.plan)
-        if plan is None or plan.step_seconds > staying * (1 - MOVE_MIN_GAIN):
-            return None
-        saved_seconds = (staying - plan.step_seconds) * self._fill.value * steps_left
-        return (plan, cost) if saved_seconds > MOVE_PAYBACK * move_seconds else None
+        return self._better_cut(steps_left, move_seconds, now) or self._better_shares(steps_left, move_seconds, now)
+
+    better_cut = better_plan
 
     def learnt(self, now: float) -> Factors:
-        """A chip's factors are those of its typical device; a device's own is how far it departs from them."""
+        """What other jobs can learn from this one."""
         cost, fill = self._cost, self._fill.value
         telling = self.plan.breakdown.compute_seconds >= MIN_TELLING_SECONDS and fill >= MIN_TELLING_FILL
         if cost.shape is None or self._steps < 3 or not telling:
             return Factors()
-        by_chip, own = defaultdict(list), self._device_factors()
-        for replica, ranks in zip(self.plan.replicas, self._ranks, strict=True):
-            for position, stage in enumerate(replica.stages):
-                for name in stage.devices if cost.source(stage.devices, stage.precision) != "profiled" else ():
-                    entry = own[name], name, replica, position, ranks[position][0]
-                    by_chip[chip_key(cost.devices[name], stage.precision)].append(entry)
-        chips = {}
-        for key, entries in by_chip.items():
-            typical, name, replica, position, rank = sorted(entries, key=lambda each: each[:2])[(len(entries) - 1) // 2]
-            matmul, attention, rest = self._class_factors(name, replica, position, self._operator_shares.get(rank))
-            chips[key] = matmul * typical, attention * typical, rest * typical
-            own |= {entry[1]: entry[0] / typical for entry in entries}
-        return Factors(chips, {name: (factor, now) for name, factor in own.items()}, self._link_factors())
+        factors = chip_factors(cost, self.plan, self._device_slowdowns(), self._operator_shares, now)
+        return replace(factors, links=link_factors(cost, self.plan, self._traffic.value) if self._knows_traffic else {})
+
+    def _better_cut(self, steps_left: int, move_seconds: float, now: float) -> tuple[Plan, CostModel] | None:
+        if self._unequal_steps < MOVE_PATIENCE_STEPS:
+            return None
+        self._considered = [[each.value for each in stages] for stages in self._slowdowns]
+        self._unequal_steps = 0
+        cost = self.cost(now)
+        staying, plan = estimate_plan(cost, self.current_plan).seconds, recut(cost, self.plan)
+        if plan is None or plan.step_seconds > staying * (1 - MOVE_MIN_GAIN) or not can_move(cost, self.plan, plan):
+            return None
+        saved_seconds = (staying - plan.step_seconds) * self._fill.value * steps_left
+        return (plan, cost) if saved_seconds > MOVE_PAYBACK * (move_seconds + handover_seconds(cost, plan)) else None
+
+    def _better_shares(self, steps_left: int, move_seconds: float, now: float) -> tuple[Plan, CostModel] | None:
+        """Shares move only once staying has cost as much as moving, so a device that comes and goes moves nothing."""
+        updates = self._updates
+        if not updates.are_out_of_line:
+            return None
+        price_seconds = move_seconds + self._handover_seconds
+        if updates.lost_seconds < price_seconds or updates.saving_seconds * steps_left < MOVE_PAYBACK * price_seconds:
+            return None
+        cost = self.cost(now)
+        if (plan := reshared(cost, self.current_plan)) and can_move(cost, self.plan, plan):
+            staying, moving = estimate_plan(cost, self.current_plan).breakdown, plan.breakdown
+            # The update has been measured. What else changes with the shares, such as the traffic, is predicted.
+            others = (staying.total_seconds - staying.update_seconds) - (moving.total_seconds - moving.update_seconds)
+            if (updates.saving_with(plan) + others) * steps_left > MOVE_PAYBACK * price_seconds:
+                return plan, cost
+        updates.back_off()
+        return None
+
+    @cached_property
+    def _handover_seconds(self) -> float:
+        return handover_seconds(self._cost, self.plan)
 
     def _next_split(self) -> tuple[int, ...]:
         best = split_samples(sum(self._samples), [1] * len(self._samples), self._seconds)
@@ -162,35 +211,23 @@ class Balancer:
         samples_per_speed = sum(samples) / sum(speeds)
         return tuple(speed * samples_per_speed for speed in speeds)
 
-    def _device_factors(self) -> dict[str, float]:
-        """How much longer each device takes for this job than its chip's factors say."""
+    def _device_slowdowns(self) -> dict[str, float]:
         return {
-            name: slowdown.value * self._cost.factors.of_device(name)
+            name: slowdown.value
             for replica, slowdowns in zip(self.plan.replicas, self._slowdowns, strict=True)
             for stage, slowdown in zip(replica.stages, slowdowns, strict=True)
             for name in stage.devices
         }
 
-    def _class_factors(self, name: str, replica: Replica, position: int, shares: Sequence[float] | None) -> list[float]:
-        """The chip's present factors, tilted so that the classes take the shares of the time that were seen."""
-        stage, device = replica.stages[position], self._cost.devices[name]
-        present = list(self._cost.factors.of_chip(device, stage.precision))
-        size = max(1, min(replica.samples, replica.microbatch_size))
-        parts = self._cost.static_by_class(device, stage.precision, size, len(stage.devices))
-        weights = (position == 0, stage.layers, position == len(replica.stages) - 1)
-        static = [sum(n * (f[c] + b[c]) for n, (f, b) in zip(weights, parts, strict=True)) for c in range(len(present))]
-        if not shares or min(shares) <= 0 or min(static) <= 0:
-            return present
-        total = math.fsum(seconds * factor for seconds, factor in zip(static, present, strict=True))
-        return [share * total / seconds for share, seconds in zip(shares, static, strict=True)]
-
-    def _link_factors(self) -> dict[str, float]:
-        estimate = estimate_step(self._cost, rows_of(self._cost, self.plan.replicas))
-        if not estimate.link or not self._traffic.value:
-            return {}
-        factor = self._cost.factors.links.get(estimate.link, 1.0) * self._traffic.value
-        factor /= estimate.breakdown.gradient_seconds
-        return {estimate.link: min(MAX_LINK_CORRECTION, max(1 / MAX_LINK_CORRECTION, factor))}
+    def _speeds(self) -> list[float]:
+        """Each replica's samples a second, if it never waited."""
+        return [
+            sum(
+                1 / (slowdown.value * self._cost.sample_seconds(stage.devices, stage.precision, 1))
+                for stage, slowdown in zip(replica.stages, slowdowns, strict=True)
+            )
+            for replica, slowdowns in zip(self.plan.replicas, self._slowdowns, strict=True)
+        ]
 
     def _learn_replica(self, index: int, timings: list[list[RankTiming]]) -> None:
         """The cost model counts whole samples, so the times are scaled to the nearest number of typical ones."""
@@ -215,7 +252,8 @@ class Balancer:
 
     def _seconds(self, index: int, count: int) -> float:
         slowdowns = [each.value for each in self._slowdowns[index]]
-        return self._residuals[index].value * self._cost.pass_seconds(self.plan.replicas[index], count, slowdowns)
+        passes = self._residuals[index].value * self._cost.pass_seconds(self.plan.replicas[index], count, slowdowns)
+        return passes + self._updates.delay_seconds(index)
 
     def _slowest(self, samples: tuple[int, ...]) -> float:
         alone = [self._seconds(index, count) for index, count in enumerate(samples)]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from uniorch.core.cluster import Device
 from uniorch.core.data_plane.kernels import ASSUMED_ATTENTION, AttentionKernels
+from uniorch.core.data_plane.mirrors import kept_bytes
 from uniorch.core.data_plane.transfers import SENDS_IN_FLIGHT, gathered_elements
 from uniorch.core.job import Job, Precision, Sharding
 from uniorch.core.plan import loss_chunk_tokens
@@ -61,6 +62,7 @@ class StageWork(NamedTuple):
 
     A micro-batch has at most ``microbatch_tokens``, in samples of at most ``sample_tokens``. The stage's ``layers``
     weigh as much as ``mean_layers`` of the model's mean. With ``mixed_precisions``, other replicas have another type.
+    A ``mirroring`` device keeps as much for another as it owns itself.
     """
 
     layers: int
@@ -77,6 +79,7 @@ class StageWork(NamedTuple):
     optimizer_fraction: float
     sharding: Sharding
     mixed_precisions: bool
+    mirroring: bool
     runtime_bytes: int
     attention: AttentionKernels
     # For one token, where they were measured.
@@ -89,6 +92,7 @@ class MemoryUse:
     weight_bytes: float = 0
     gradient_bytes: float = 0
     optimizer_bytes: float = 0
+    mirror_bytes: float = 0
     activation_bytes: float = 0
     logit_bytes: float = 0
     runtime_bytes: float = 0
@@ -152,6 +156,7 @@ def stage_memory(job: Job, shape: ModelShape, work: StageWork) -> MemoryUse:
         weight_bytes=state.weight_bytes + _dequantized_bytes(job, shape, work),
         gradient_bytes=state.gradient_bytes + _table_gradient_bytes(job, shape, work, layer),
         optimizer_bytes=state.optimizer_bytes,
+        mirror_bytes=_mirror_bytes(job, shape, work) if work.mirroring else 0,
         activation_bytes=activations,
         logit_bytes=logits,
         runtime_bytes=work.runtime_bytes + slack,
@@ -222,6 +227,11 @@ def _sharded_state(job: Job, shape: ModelShape, work: StageWork) -> MemoryUse:
         gradient_bytes=4 * (fraction * held.trained + whole_gradients),
         optimizer_bytes=fraction * held.trained * 4 * optimizer_moments(job),
     )
+
+
+def _mirror_bytes(job: Job, shape: ModelShape, work: StageWork) -> float:
+    held = stage_weights(job, shape, work.mean_layers, work.degree, first=work.first, last=work.last)
+    return kept_bytes(held.trained * work.optimizer_fraction, optimizer_moments(job))
 
 
 def _table_gradient_bytes(job: Job, shape: ModelShape, work: StageWork, layer_bytes: float) -> float:
