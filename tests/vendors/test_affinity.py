@@ -65,8 +65,6 @@ async def test_an_agent_starts_each_rank_on_its_cores(machine, tmp_path):
     interpreters = Interpreters(backends, {"rocm": machine.python("rocm")})
     agent = Agent(discover("local", backends), backends, tmp_path, interpreters)
     script = Script(command=("sh", "-c", f"grep Cpus_allowed_list /proc/self/status > {tmp_path}/rank$RANK"))
-    attempt = await agent.start(
-        Order("job", 1, script, tuple(devices), "127.0.0.1", 0, "127.0.0.1", "team"), None, None
-    )
+    attempt = await agent.start(Order("job", 1, script, tuple(devices), "127.0.0.1", 0, "127.0.0.1", "team"))
     await attempt.ended.wait()
     assert [(tmp_path / f"rank{rank}").read_text().split()[1] for rank in (0, 1)] == [str(core) for core in cores]

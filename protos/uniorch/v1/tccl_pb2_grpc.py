@@ -71,7 +71,7 @@ class TcclServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def WatchHealth(self, request, context):
-        """Sends the stalled ranks whenever they change, and ends when the communicator does.
+        """Sends the ranks whose agents are silent whenever they change, and ends when the communicator does.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -6,6 +6,7 @@ The lines keep their order, which gives each its attempt: that of the last ``Ass
 from __future__ import annotations
 
 import json
+import signal
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -29,13 +30,16 @@ DESCRIPTORS_VARIABLE = "UNIORCH_AGENT_DESCRIPTORS"
 # Asks a worker for its stacks. It is a real-time signal, since users' code may want SIGUSR1 and SIGUSR2.
 STACK_SIGNAL = 39
 HEARTBEAT_SECONDS = 2.0
+DEFAULT_STALL_SECONDS = 60.0
+# A worker exits with this status after it has sent its own report.
+REPORTED = 3
 MAX_RANKS_IN_LINE = 8
 PLAN_FORMAT_VERSION = 2
 OPERATOR_CLASSES = ("matmul", "attention", "elementwise")
 
 Phase = Literal["start", "idle", "load", "step", "evaluate", "save"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
-# The phase's index, the ticks so far, and the steps begun in this attempt. They lie in memory that the agent shares,
+# The phase's index, the ticks so far, and the steps begun. They lie in memory that the agent shares,
 # since a worker that holds the GIL can send nothing.
 PROGRESS = struct.Struct("qqq")
 
@@ -249,6 +253,15 @@ class Failure:
     blamed: tuple[int, ...] = ()
 
 
+def explain_exit(who: str, status: int) -> Failure:
+    """``status`` is a process's exit status, or minus the signal that ended it."""
+    if status >= 0:
+        return Failure(f"{who} exited with status {status}; its output is in the job's log", exit_status=status)
+    hint = "; if nobody killed it, the machine ran out of memory" if status == -signal.SIGKILL else ""
+    message = f"{who} was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+    return Failure(message, transient=True, exit_status=128 - status)
+
+
 @dataclass(frozen=True)
 class WorkerEnded:
     """The agent's word that a worker is gone. ``status`` is its exit status, or minus the signal that ended it."""
@@ -294,8 +307,11 @@ ASSIGNMENT = TypeAdapter(Assignment)
 
 def encode(message: Message) -> bytes:
     if isinstance(message, Assignment):
-        return ASSIGNMENT.dump_json(message) + b"\n"
-    return json.dumps(asdict(message), default=dict).encode() + b"\n"
+        fields = ASSIGNMENT.dump_python(message, mode="json")
+        fields["job"]["files"] = message.job.files  # A job's dump leaves it out.
+    else:
+        fields = asdict(message)
+    return json.dumps(fields, default=dict).encode() + b"\n"
 
 
 def decode(line: bytes) -> Message:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
+import fcntl
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 from uniorch.core.chip import ChipBackend, Health, find_devices, warn_unlisted
 from uniorch.core.cluster import ClusterFile, Device, Node, NodeSpec
@@ -27,6 +32,27 @@ class Inventory:
     node: Node
     throttles: Mapping[str, float]
     pythons: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class DeviceLocks:
+    """A device's lock is held by the keeper of its last user, even if the agent that started that is dead."""
+
+    folder: Path
+
+    async def take(self, device: Device, seconds: float) -> IO[bytes] | None:
+        """The open file that holds the lock, or None if the device does not become free in that time."""
+        self.folder.mkdir(exist_ok=True)
+        deadline = time.monotonic() + seconds
+        with ExitStack() as stack:
+            file = stack.enter_context((self.folder / device.id.replace("/", "-")).open("ab"))
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    stack.pop_all()
+                    return file
+                await asyncio.sleep(0.05)
+        return None
 
 
 def discover(name: str, backends: Mapping[str, ChipBackend]) -> Inventory:

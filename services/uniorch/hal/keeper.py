@@ -2,7 +2,11 @@
 
 The keeper is a process of its own, so it still cleans up when the agent is killed: it notices that its standard input
 has closed. It holds the devices' locks until the last descendant is gone. Its input is lines of JSON: first what to
-run, then ``{"throttle": pid, "fraction": f}``, ``{"warn": true}`` or ``{"stop": true}``.
+run, then ``{"pid": p, "throttle": fraction}``, ``{"pid": p, "signal": n}``, ``{"warn": true}``, ``{"stop": true}``,
+or the ``output``, ``job_id`` and ``attempt`` to mark as failed if the agent dies. It writes the command's pid, and
+later its status, to the descriptor ``news_fd``.
+
+A command that is a training ``worker`` gets no SIGTERM and no grace, so that a frozen one never runs again.
 """
 
 from __future__ import annotations
@@ -28,7 +32,7 @@ from uniorch.hal.throttle import Throttle, throttle
 
 GRACE_SECONDS = 3.0
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _ENDING_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 
 
@@ -46,7 +50,11 @@ class Keeper:
         self._throttles: list[Throttle] = []
         self._status: int | None = None
         self._orphaned = False
-        self._child = subprocess.Popen(orders["command"], stdin=subprocess.DEVNULL, pass_fds=orders["pass_fds"])
+        self._run: dict[str, Any] = {}
+        self._child = subprocess.Popen(
+            orders["command"], stdin=subprocess.DEVNULL, pass_fds=orders["pass_fds"], preexec_fn=self._prepare_child
+        )
+        self._tell(self._child.pid)
         for descriptor in orders["pass_fds"]:
             os.close(descriptor)
 
@@ -54,15 +62,28 @@ class Keeper:
         try:
             self._supervise()
         finally:
+            if self._orders.get("worker") and self._status is None:
+                os.kill(self._child.pid, signal.SIGKILL)
             for each in self._throttles:
                 each.release()
             self._end_descendants()
             shutil.rmtree(self._orders["folder"], ignore_errors=True)
-        if self._orphaned and self._orders["output"]:  # Otherwise the head says what became of the job.
+        if self._orphaned and self._run.get("output"):  # Otherwise the head says what became of the job.
             from uniorch.core.formats.run_folder import OutputFolder  # Slow to import, and seldom needed.
 
-            OutputFolder(Path(self._orders["output"])).mark(self._orders["job_id"], "failed")
+            OutputFolder(Path(self._run["output"])).mark(self._run["job_id"], "failed", attempt=self._run["attempt"])
         return 1 if self._status is None or self._status < 0 else self._status
+
+    def _prepare_child(self) -> None:
+        if self._orders.get("worker"):
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        if cores := self._orders.get("cores"):
+            with suppress(OSError):  # The job's control group may have lost them meanwhile.
+                os.sched_setaffinity(0, cores)
+
+    def _tell(self, number: int) -> None:
+        with suppress(OSError):
+            os.write(self._orders["news_fd"], b"%d\n" % number)
 
     def _supervise(self) -> None:
         while self._status is None:
@@ -77,11 +98,20 @@ class Keeper:
                 if order is None or "stop" in order:
                     self._orphaned = order is None
                     return
-                if "warn" in order:
-                    if self._status is None:  # Popen.terminate would reap the child behind our back.
-                        os.kill(self._child.pid, signal.SIGTERM)
-                elif any(process.pid == order["throttle"] for process in psutil.Process().children(recursive=True)):
-                    self._throttles.append(throttle(order["throttle"], order["fraction"]))
+                self._obey(order)
+
+    def _obey(self, order: dict[str, Any]) -> None:
+        if "output" in order:
+            self._run = order
+        elif "warn" in order:
+            if self._status is None:  # Popen.terminate would reap the child behind our back.
+                os.kill(self._child.pid, signal.SIGTERM)
+        elif any(process.pid == order["pid"] for process in psutil.Process().children(recursive=True)):
+            if "throttle" in order:
+                self._throttles.append(throttle(order["pid"], order["throttle"]))
+            else:
+                with suppress(ProcessLookupError):
+                    os.kill(order["pid"], order["signal"])
 
     def _reap(self) -> bool:
         """Collects the children that have ended, and says whether any is left."""
@@ -94,6 +124,7 @@ class Keeper:
                 return True
             if pid == self._child.pid:
                 self._status = self._child.returncode = os.waitstatus_to_exitcode(status)
+                self._tell(self._status)
 
     def _end_descendants(self) -> None:
         _signal_descendants(signal.SIGTERM)

@@ -1,10 +1,11 @@
-"""What the head tells an agent to start, and the command that each rank gets from it."""
+"""What the head tells an agent to start, and the command that each rank of a script gets from it."""
 
 from __future__ import annotations
 
 import json
 import os
 import pwd
+import socket
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,8 +13,10 @@ from typing import Any
 
 from uniorch.core.cluster import Device
 from uniorch.core.errors import UniOrchError
+from uniorch.core.host.network import listen
 from uniorch.core.resources import Script
-from uniorch.core.worker_protocol import DEVICE_VARIABLE, Assignment
+from uniorch.core.worker_protocol import DEFAULT_STALL_SECONDS, DEVICE_VARIABLE, Assignment
+from uniorch.hal.overlays import listen_in
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,8 @@ class Order:
 
     ``devices`` are all of the job's, in rank order. The ranks meet at ``address`` and ``port``.
 
-    The first node opens that port, and is given none. ``own_address`` is where this node's ranks listen.
+    The first node opens that port, and is given none. ``own_address`` is where this node's ranks listen, in the team's
+    network ``namespace`` if it has one. ``StartWorkersRequest`` explains the other fields.
     """
 
     job_id: str
@@ -35,6 +39,20 @@ class Order:
     team: str
     unix_user: str = ""
     output: str = ""
+    namespace: str | None = None
+    standbys: tuple[Device, ...] = ()
+    replaced: frozenset[str] = frozenset()
+    kept: frozenset[str] = frozenset()
+    stall_seconds: float = DEFAULT_STALL_SECONDS
+
+    def devices_on(self, node: str) -> list[Device]:
+        """Those that get a worker there: the ranks', the leavers' and the standbys'."""
+        members = self.work.members if isinstance(self.work, Assignment) else self.devices
+        return list({device.id: device for device in (*members, *self.standbys) if device.node == node}.values())
+
+    def listen(self) -> socket.socket:
+        """The listener of the ranks' store, on the job's own address only."""
+        return listen_in(self.namespace, self.address) if self.namespace else listen(self.address)
 
     def account(self) -> pwd.struct_passwd | None:
         """The Unix user to become; None if that is the agent's own."""
@@ -51,18 +69,15 @@ class Order:
         return account
 
     def rank(self, device: Device, python: str, environment: Mapping[str, str], folder: Path) -> dict[str, Any]:
-        """An entry of the file that :mod:`uniorch.hal.rank` reads. A worker's ``folder`` holds its assignment."""
-        environment = {**environment, DEVICE_VARIABLE: json.dumps(asdict(device))}
-        if isinstance(self.work, Assignment):
-            command = [python, "-u", "-m", "uniorch.train.worker", f"--assignment={folder / 'assignment.json'}"]
-        else:
-            command = list(self.work.command)
-            environment = {
-                "PATH": os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)]),
-                **environment,
-                **dict(entry.split("=", 1) for entry in self.work.environment),
-                "UNIORCH_JOB_ID": self.job_id,
-                "UNIORCH_ATTEMPT": str(self.attempt),
-                **({"UNIORCH_OUTPUT": self.output} if self.output else {}),
-            }
-        return {"command": command, "environment": environment, "folder": str(folder)}
+        """An entry of the file that :mod:`uniorch.hal.rank` reads."""
+        assert isinstance(self.work, Script)
+        environment = {
+            "PATH": os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)]),
+            **environment,
+            DEVICE_VARIABLE: json.dumps(asdict(device)),
+            **dict(entry.split("=", 1) for entry in self.work.environment),
+            "UNIORCH_JOB_ID": self.job_id,
+            "UNIORCH_ATTEMPT": str(self.attempt),
+            **({"UNIORCH_OUTPUT": self.output} if self.output else {}),
+        }
+        return {"command": list(self.work.command), "environment": environment, "folder": str(folder)}

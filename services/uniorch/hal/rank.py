@@ -1,4 +1,4 @@
-"""What torchrun starts for each rank: ``python -m uniorch.hal.rank RANKS_FILE``.
+"""What torchrun starts for each rank of a script: ``python -m uniorch.hal.rank RANKS_FILE``.
 
 torchrun gives all of a node's ranks one command and one environment. This process becomes its own rank's command, in
 its own vendor's interpreter and environment. It imports nothing that takes time.
@@ -19,13 +19,12 @@ CANNOT_RUN = 127
 def main(ranks_file: str) -> int:
     with open(ranks_file) as file:  # noqa: PTH123
         own = json.load(file)[int(os.environ["LOCAL_RANK"])]
-    if address := own.get("announce"):  # A user's script does not know the agent.
-        with socket.socket(socket.AF_UNIX) as agent:
-            agent.connect(address)
-            for kind in ("ready", "hello"):
-                message = {"kind": kind, "rank": int(os.environ["RANK"]), "pid": os.getpid()}
-                agent.sendall(json.dumps(message).encode() + b"\n")
-            agent.recv(1)
+    with socket.socket(socket.AF_UNIX) as agent:  # A user's script does not know the agent.
+        agent.connect(own["announce"])
+        for kind in ("ready", "hello"):
+            message = {"kind": kind, "rank": int(os.environ["RANK"]), "pid": os.getpid()}
+            agent.sendall(json.dumps(message).encode() + b"\n")
+        agent.recv(1)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that.
         signal.signal(number, signal.SIG_DFL)
     if cores := own.get("cores"):

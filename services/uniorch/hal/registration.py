@@ -1,17 +1,16 @@
-"""An agent's reports to the head: that it is there, and which ranks it hears."""
+"""An agent's reports to the head: that it is there, and which ranks it watches."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-import time
-from contextlib import suppress
 from dataclasses import replace
 
-from uniorch.core.errors import StaleAttemptError, UnavailableError, UniOrchError
+from uniorch.core.errors import NotFoundError, StaleAttemptError, UnavailableError, UniOrchError
 from uniorch.core.host.network import advertised_address, is_loopback
-from uniorch.core.worker_protocol import HEARTBEAT_SECONDS, Assignment
+from uniorch.core.worker_protocol import HEARTBEAT_SECONDS
 from uniorch.hal.agent import Agent
+from uniorch.hal.training.attempt import TrainingAttempt
 from uniorch.rpc.channels import TLS_PREFIX, AgentAccess, Peers, join_address, split_address
 from uniorch.rpc.convert import to_message
 from uniorch.rpc.state import Identity
@@ -50,20 +49,26 @@ class Registration:
                 complaint = str(error)
             await asyncio.sleep(0.5 if complaint else REGISTER_SECONDS)
 
-    async def forward_heartbeats(self) -> None:
-        since = 0.0
+    async def send_heartbeats(self) -> None:
+        """Tells the TCCL service that this agent still watches its ranks, and learns from it of a deadlock."""
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            previous, since = since, time.monotonic()
-            for job_id, attempt in list(self._agent.attempts.items()):
-                ranks = [rank for rank, heard in attempt.heard.items() if heard >= previous]
-                if ranks and isinstance(attempt.order.work, Assignment):
-                    report = tccl_pb2.ReportHeartbeatsRequest(job_id=job_id, attempt=attempt.order.attempt, ranks=ranks)
-                    with suppress(UniOrchError):
-                        try:
-                            await self._peers.tccl().ReportHeartbeats(report, timeout=2 * HEARTBEAT_SECONDS)
-                        except StaleAttemptError:
-                            attempt.tree.stop()
+            attempts = [each for each in self._agent.attempts.values() if isinstance(each, TrainingAttempt)]
+            await asyncio.gather(*(self._beat(attempt) for attempt in attempts if attempt.ranks))
+
+    async def _beat(self, attempt: TrainingAttempt) -> None:
+        order = attempt.order
+        report = tccl_pb2.ReportHeartbeatsRequest(
+            job_id=order.job_id, attempt=order.attempt, ranks=attempt.ranks, overdue_ranks=attempt.overdue_ranks
+        )
+        try:
+            answer = await self._peers.tccl().ReportHeartbeats(report, timeout=2 * HEARTBEAT_SECONDS)
+        except UniOrchError as error:
+            if attempt.ended.is_set() and isinstance(error, NotFoundError | StaleAttemptError):
+                attempt.ranks.clear()  # Nobody asks for them any more.
+        else:
+            if answer.deadlocked:
+                attempt.report_deadlock()
 
     async def _register(self) -> None:
         head, host = split_address(self._peers.state.address("hhem"))[0], self._host
@@ -87,7 +92,7 @@ class Registration:
         }
         answer = await self._peers.hhem().RegisterNode(to_message(request, hhem_pb2.RegisterNodeRequest), timeout=10)
         for stale in answer.stale_attempts:
-            running[stale.job_id].tree.stop()
+            running[stale.job_id].stop()  # A later attempt has taken its own workers out of it.
         if answer.head_host != self._head_seen_from_afar:
             self._head_seen_from_afar = answer.head_host
             await self._register()

@@ -4,30 +4,28 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager
-from pathlib import Path
 from typing import Any
 
 import grpc
 
 from uniorch.core.chip import chip_backends
-from uniorch.core.formats.base_record import pinned_commits
-from uniorch.core.formats.hub import hub_fields, local_folder
-from uniorch.core.formats.run_folder import OutputFolder
+from uniorch.core.cluster import Device
 from uniorch.core.host.network import is_loopback
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.job import Job
 from uniorch.core.plan import Plan
 from uniorch.core.resources import Script
-from uniorch.core.worker_protocol import Assignment, Directive, Fork
+from uniorch.core.worker_protocol import DEFAULT_STALL_SECONDS, Assignment, Directive, Fork
 from uniorch.hal.agent import Agent
+from uniorch.hal.files.relay import FileRelay
 from uniorch.hal.interpreters import Interpreters
 from uniorch.hal.inventory import Inventory
 from uniorch.hal.orders import Order
 from uniorch.hal.overlays import Overlays
 from uniorch.hal.registration import Registration
+from uniorch.hal.training.attempt import TrainingAttempt
 from uniorch.rpc.channels import Peers, split_address
 from uniorch.rpc.convert import event_to_message, from_message, to_dict, to_message, work_from_message
 from uniorch.rpc.server import serving
@@ -57,22 +55,19 @@ class HalServicer(hal_pb2_grpc.HalServiceServicer):
         return await self._uploads.put(request.team, request)
 
     async def StartWorkers(self, request: pb.StartWorkersRequest, context: Any) -> pb.StartWorkersResponse:
-        order = _order_of(request)
+        order = _order_of(request, self._overlays.namespace(request.team, request.own_address))
         upload = order.work.upload if isinstance(order.work, Script) else ""
         archive = self._uploads.path(order.team, upload) if upload else None
-        namespace = self._overlays.namespace(order.team, order.own_address)
-        if namespace and isinstance(order.work, Assignment):
-            await asyncio.to_thread(_download, order.work)
         # Shielded, so that a caller who hangs up cannot leave workers that the agent does not know of.
-        attempt = await asyncio.shield(self._agent.start(order, namespace, archive))
+        attempt = await asyncio.shield(self._agent.start(order, archive))
         return pb.StartWorkersResponse(rendezvous_port=attempt.rendezvous_port)
 
     async def WatchWorkers(
         self, request: pb.WatchWorkersRequest, context: Any
     ) -> AsyncIterator[pb.WatchWorkersResponse]:
-        attempt = await self._agent.started(request.job_id, request.attempt)
+        attempt = await self._agent.to_watch(request.job_id, request.attempt)
         async for events, last in attempt.watch(request.after_sequence):
-            messages = [event_to_message(event, pb.WorkerEvent) for event in events]
+            messages = [event_to_message(event, pb.WorkerEvent) if event else pb.WorkerEvent() for event in events]
             yield pb.WatchWorkersResponse(events=messages, last_sequence=last)
 
     async def DirectWorkers(self, request: pb.DirectWorkersRequest, context: Any) -> pb.DirectWorkersResponse:
@@ -80,8 +75,9 @@ class HalServicer(hal_pb2_grpc.HalServiceServicer):
         return pb.DirectWorkersResponse()
 
     async def GetSilence(self, request: tccl_pb2.CommunicatorRef, context: Any) -> pb.Silence:
-        heard, now = self._agent.attempt(request.job_id, request.attempt).heard, time.monotonic()
-        return pb.Silence(ranks=heard, seconds=[now - then for then in heard.values()])
+        attempt = self._agent.attempt(request.job_id, request.attempt)
+        ranks = attempt.ranks if isinstance(attempt, TrainingAttempt) else []
+        return pb.Silence(ranks=ranks, seconds=[0.0] * len(ranks))
 
     async def StopWorkers(self, request: pb.StopWorkersRequest, context: Any) -> pb.StopWorkersResponse:
         await self._agent.stop(request.job_id, request.attempt)
@@ -98,14 +94,7 @@ class HalServicer(hal_pb2_grpc.HalServiceServicer):
         return pb.RunProbeResponse(latency_seconds=latency, bytes_per_second=rate)
 
 
-def _download(assignment: Assignment) -> None:
-    """A team's network has no route to the hub, so its workers must find the files in the cache."""
-    for field in hub_fields(assignment.job):
-        commits = pinned_commits(OutputFolder(Path(assignment.output)))
-        local_folder(assignment.job, field, weights=field == "model", commits=commits)
-
-
-def _order_of(request: pb.StartWorkersRequest) -> Order:
+def _order_of(request: pb.StartWorkersRequest, namespace: str | None) -> Order:
     work, plan = work_from_message(request), from_message(request.plan, Plan)
     return Order(
         job_id=request.job_id,
@@ -118,6 +107,11 @@ def _order_of(request: pb.StartWorkersRequest) -> Order:
         team=request.team,
         unix_user=request.unix_user,
         output=request.output,
+        namespace=namespace,
+        standbys=tuple(from_message(each, Device) for each in request.standbys),
+        replaced=frozenset(request.replaced),
+        kept=frozenset(request.kept),
+        stall_seconds=request.communicator.stall_seconds or DEFAULT_STALL_SECONDS,
     )
 
 
@@ -133,6 +127,8 @@ def _assignment(request: pb.StartWorkersRequest, job: Job, plan: Plan) -> Assign
         secret=request.communicator.secret,
         fork=from_message(request.fork, Fork) if request.HasField("fork") else None,
         average=tuple(from_message(each, Fork) for each in request.average),
+        in_place=request.in_place,
+        leavers=tuple(from_message(each, Device) for each in request.leavers),
     )
 
 
@@ -151,7 +147,7 @@ async def serve_hal(
         from uniorch.rpc.certificates import agent_identity  # Slow to import.
 
         identity = agent_identity()
-    agent = Agent(inventory, backends, state.path, Interpreters(backends, {**inventory.pythons, **(pythons or {})}))
+    interpreters = Interpreters(backends, {**inventory.pythons, **(pythons or {})})
     overlays = Overlays(inventory.node.name, plugins)
 
     def register(server: grpc.aio.Server) -> None:
@@ -162,15 +158,14 @@ async def serve_hal(
     async with AsyncExitStack() as stack:
         stack.enter_context(state.exclusive(name))
         peers = await stack.enter_async_context(aclosing(Peers(state)))
+        agent = Agent(inventory, backends, state.path, interpreters, FileRelay(peers, inventory.node.name))
         services = ["uniorch.v1.HalService", "uniorch.v1.FabricAgentService"]
         address = await stack.enter_async_context(serving(listen, state, services, register, identity=identity))
         stack.push_async_callback(overlays.aclose)
         stack.push_async_callback(agent.aclose)
         stack.enter_context(state.announced(name, address))
         registration = Registration(agent, peers, split_address(listen)[0], split_address(address)[1], identity)
-        async with in_background(
-            registration.keep_registered(), registration.forward_heartbeats(), agent.watch_health()
-        ):
+        async with in_background(registration.keep_registered(), registration.send_heartbeats(), agent.watch_health()):
             if wait_for_head:
                 await asyncio.wait_for(registration.joined.wait(), timeout=30)
             yield address

@@ -1,4 +1,4 @@
-"""The command line that starts a node's workers."""
+"""The command line that starts a node's ranks of a script."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""torchrun as an agent starts it: ``python -m uniorch.train.torchrun STORE_FD TORCHRUN_ARGUMENTS...``.
+"""torchrun for an agent's scripts: ``python -m uniorch.train.torchrun STORE_FD TORCHRUN_ARGUMENTS...``.
 
 Left to itself, torchrun opens its rendezvous store on every interface, and on a port that had to be chosen before it
 started. Here the store is opened first, on a socket that the agent has bound, and torchrun then shares it.
@@ -10,13 +10,11 @@ import logging
 import os
 import signal
 import sys
+from dataclasses import replace
 
 from uniorch.core.host.gc_freeze import gc_frozen_imports
-from uniorch.core.worker_protocol import Failure
+from uniorch.core.worker_protocol import REPORTED, explain_exit
 from uniorch.train.agent_link import AgentLink
-
-# A worker exits with this status after it has sent its own report.
-REPORTED = 3
 
 
 def main(store_descriptor: int, arguments: list[str]) -> int:
@@ -51,23 +49,10 @@ def main(store_descriptor: int, arguments: list[str]) -> int:
         # torchrun itself sends SIGTERM to the ranks that outlive a failed one.
         for rank, failure in sorted(error.failures.items(), key=lambda item: item[1].exitcode == -signal.SIGTERM):
             status = failure.exitcode
-            link.send(
-                Failure(
-                    _explain(rank, status),
-                    secondary=status in (REPORTED, -signal.SIGTERM),
-                    transient=status < 0,
-                    exit_status=status if status >= 0 else 128 - status,
-                )
-            )
+            secondary = status in (REPORTED, -signal.SIGTERM)
+            link.send(replace(explain_exit(f"rank {rank}", status), secondary=secondary))
         return 1
     return 0
-
-
-def _explain(rank: int, status: int) -> str:
-    if status >= 0:
-        return f"rank {rank} exited with status {status}; its output is in the job's log"
-    hint = "; if nobody killed it, the machine ran out of memory" if status == -signal.SIGKILL else ""
-    return f"rank {rank} was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
 if __name__ == "__main__":

@@ -23,11 +23,10 @@ from uniorch.core.chip import backend_of
 from uniorch.core.errors import InputError, UnavailableError, UniOrchError
 from uniorch.core.host.gc_freeze import gc_frozen_imports
 from uniorch.core.host.plugin_loader import Plugins
-from uniorch.core.worker_protocol import ASSIGNMENT, Assignment, Failure, load_plan
+from uniorch.core.worker_protocol import REPORTED, Assignment, Failure, load_plan
 from uniorch.tccl.errors import TcclError
 from uniorch.tccl.topology import Topology
 from uniorch.train.agent_link import AgentLink
-from uniorch.train.torchrun import REPORTED
 
 # How long a rank waits for a peer that is alive. Loading a large model or writing its checkpoint takes minutes.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -39,10 +38,7 @@ def read_assignment() -> Assignment:
     parser.add_argument("--plan", type=Path, help="the output of 'uniorch plan --json'")
     parser.add_argument("--output", type=Path, help="a folder that all nodes share")
     parser.add_argument("--resume", action="store_true", help="continue from the newest checkpoint")
-    parser.add_argument("--assignment", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.assignment:
-        return ASSIGNMENT.validate_json(options.assignment.read_bytes())
     if not (options.plan and options.output):
         parser.error("--plan and --output are needed")
     job, plan = load_plan(options.plan)
@@ -78,7 +74,11 @@ def work(assignment: Assignment, link: AgentLink) -> None:
         uniorch.tccl.torch.configure(topology=topology, secret=assignment.secret)
     device = assignment.plan.devices[int(os.environ["RANK"])]
     backend_of(device, Plugins.installed()).attach(device)  # First, or every rank's library would bind device 0.
-    dist.init_process_group("tccl", timeout=COLLECTIVE_TIMEOUT)
+    if link.connected:
+        store, size = link.store(COLLECTIVE_TIMEOUT), len(assignment.members)
+        dist.init_process_group("tccl", None, COLLECTIVE_TIMEOUT, size, int(os.environ["RANK"]), store)
+    else:
+        dist.init_process_group("tccl", timeout=COLLECTIVE_TIMEOUT)
     if assignment.average:
         average_copies(assignment, link)
     else:
@@ -107,16 +107,16 @@ def describe(error: Exception, rank: int) -> Failure:
 
 
 def main() -> int:
-    rank, link = int(os.environ.get("RANK", "0")), AgentLink()
+    link = AgentLink()
     logging.basicConfig(format="warning: %(message)s")
     warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # Some releases of torch warn about their own code.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    link.join(rank)
+    link.join()
     try:
-        work(read_assignment(), link)
+        work(link.next_assignment() if link.connected else read_assignment(), link)
     except Exception as error:
-        failure = describe(error, rank)
+        failure = describe(error, int(os.environ.get("RANK", "0")))
         if link.connected:
             link.send(failure)
             return REPORTED

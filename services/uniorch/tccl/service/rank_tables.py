@@ -1,4 +1,4 @@
-"""The ranks of each running attempt, and when each was last heard."""
+"""The ranks of each running attempt, and when its agent last answered for each."""
 
 from __future__ import annotations
 
@@ -8,21 +8,26 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from uniorch.core.errors import NotFoundError, StaleAttemptError
+from uniorch.core.worker_protocol import DEFAULT_STALL_SECONDS
 from uniorch.rpc.tasks import Signal
 from uniorch.tccl.topology import LinkSpeed, Rank, Topology, derive_topology
 
-DEFAULT_STALL_SECONDS = 60.0
-# Workers start only once torchrun has loaded torch on every node, which can take minutes from a network file system.
+# An agent of release 0.1.0 speaks for its ranks only once they have started, which can take minutes.
 START_SECONDS = 600.0
 
 
 @dataclass
 class RankTable:
-    """One attempt's ranks, topology and secret, which the protos call its communicator."""
+    """One attempt's ranks, topology and secret, which the protos call its communicator.
+
+    The ``overdue`` ranks have waited for others far longer than any step took.
+    """
 
     attempt: int
     topology: Topology
     due: dict[int, float]
+    stall_seconds: float
+    overdue: set[int] = field(default_factory=set)
     secret: str = field(default_factory=lambda: secrets.token_hex(32))
 
 
@@ -37,7 +42,7 @@ class RankTables:
     def create(self, job_id: str, attempt: int, ranks: Sequence[Rank], links: Iterable[LinkSpeed]) -> RankTable:
         if job_id not in self._by_job or self._by_job[job_id].attempt < attempt:
             due = dict.fromkeys(range(len(ranks)), time.monotonic() + START_SECONDS)
-            self._by_job[job_id] = RankTable(attempt, derive_topology(ranks, links), due)
+            self._by_job[job_id] = RankTable(attempt, derive_topology(ranks, links), due, self.stall_seconds)
             self._removed.notify()
         return self._get(job_id, attempt)
 
@@ -47,9 +52,14 @@ class RankTables:
             del self._by_job[job_id]
             self._removed.notify()
 
-    def beat(self, job_id: str, attempt: int, ranks: Iterable[int]) -> None:
-        due = self._get(job_id, attempt).due
-        due.update(dict.fromkeys(due.keys() & set(ranks), time.monotonic() + self.stall_seconds))
+    def beat(self, job_id: str, attempt: int, ranks: Iterable[int], overdue: Iterable[int] = ()) -> bool:
+        """Returns whether all ranks are now overdue, which is a deadlock."""
+        table = self._get(job_id, attempt)
+        heard = table.due.keys() & set(ranks)
+        table.due.update(dict.fromkeys(heard, time.monotonic() + self.stall_seconds))
+        table.overdue -= heard
+        table.overdue |= heard.intersection(overdue)
+        return len(table.overdue) == len(table.due)
 
     async def watch(self, job_id: str, attempt: int) -> AsyncIterator[list[int]]:
         """The stalled ranks: at once, and then whenever they change."""

@@ -40,8 +40,8 @@ class TcclServicer(tccl_pb2_grpc.TcclServiceServicer):
         return pb.DeleteCommunicatorResponse()
 
     async def ReportHeartbeats(self, request: pb.ReportHeartbeatsRequest, context: Any) -> pb.ReportHeartbeatsResponse:
-        self._rank_tables.beat(request.job_id, request.attempt, request.ranks)
-        return pb.ReportHeartbeatsResponse()
+        deadlocked = self._rank_tables.beat(request.job_id, request.attempt, request.ranks, request.overdue_ranks)
+        return pb.ReportHeartbeatsResponse(deadlocked=deadlocked)
 
     async def WatchHealth(self, request: pb.CommunicatorRef, context: Any) -> AsyncIterator[pb.Health]:
         async for stalled in self._rank_tables.watch(request.job_id, request.attempt):

@@ -91,7 +91,7 @@ class AgentLink:
             self._next = None
             self.directive = self._next_directive
             self.superseded = False
-        self._progress.begin_attempt()
+        self.enter("load")
         os.environ.update(_launch_variables(assignment))
         self.send(Joined(assignment.attempt))
         return assignment
@@ -113,8 +113,12 @@ class AgentLink:
         self._progress.enter(phase)
 
     def tick(self) -> None:
-        """Shows progress within a phase, such as a micro-batch or a loaded tensor."""
+        """Shows progress within a phase, such as a micro-batch or a loaded tensor. Any thread may call it."""
         self._progress.tick()
+
+    def tick_unless_stepping(self) -> None:
+        """For work that may run beside the steps, whose ticks would hide a hang in one."""
+        self._progress.tick_unless_stepping()
 
     def check(self) -> None:
         """Ticks, and raises if a newer assignment has arrived."""

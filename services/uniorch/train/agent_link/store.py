@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import select
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from uniorch.core.worker_protocol import Assignment
@@ -15,6 +18,9 @@ from uniorch.tccl.errors import TcclError
 
 if TYPE_CHECKING:
     import torch.distributed as dist
+
+# How long rank 0's machine may be out of reach, by the plan's recovery. Its kernel answers while it is busy or frozen.
+_CUT_SECONDS = {"peers": 15, "checkpoint": 60}
 
 
 class AttemptStore:
@@ -27,6 +33,7 @@ class AttemptStore:
     def __init__(self, assignment: Assignment, listener: int | None) -> None:
         self._address, self._port = assignment.store_address, assignment.store_port
         self._listener = listener
+        self._cut_seconds = _CUT_SECONDS[assignment.plan.recovery]
         self._changed = threading.Condition()
         self._started = self._closed = False
         self._outcome: dist.Store | Exception | None = None
@@ -48,7 +55,9 @@ class AttemptStore:
             self._closed = True
             self._outcome = None
             if self._started:
-                _hang_up(self._address, self._port)
+                for connection in _connections_to(self._address, self._port):
+                    with suppress(OSError):
+                        connection.shutdown(socket.SHUT_RDWR)
             elif self._listener is not None:
                 os.close(self._listener)
             self._changed.notify_all()
@@ -65,12 +74,12 @@ class AttemptStore:
             self._changed.notify_all()
 
     def _create(self, timeout: timedelta) -> dist.Store:
+        if self._listener is None:
+            self._wait_until_served(timeout)
         import torch
         import torch.distributed as dist
 
-        if self._listener is None:
-            self._wait_until_served(timeout)
-        return dist.TCPStore(
+        store = dist.TCPStore(
             self._address,
             self._port,
             is_master=self._listener is not None,
@@ -79,6 +88,15 @@ class AttemptStore:
             master_listen_fd=self._listener,
             use_libuv=torch.__version__ >= "2.8",  # In older releases that server may refuse a socket.
         )
+        for connection in _connections_to(self._address, self._port):
+            self._notice_cuts(connection)
+        return store
+
+    def _notice_cuts(self, connection: socket.socket) -> None:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, self._cut_seconds // 2)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, self._cut_seconds * 1000)
 
     def _wait_until_served(self, timeout: timedelta) -> None:
         """Raises at once if rank 0 is gone, where torch would try again until its timeout, and fill the log.
@@ -86,11 +104,13 @@ class AttemptStore:
         The port accepts connections before rank 0 serves it. Only a running server answers an end with its own.
         """
         deadline = time.monotonic() + timeout.total_seconds()
-        with socket.create_connection((self._address, self._port), timeout.total_seconds()) as probe:
+        with socket.create_connection((self._address, self._port), self._cut_seconds) as probe:
+            self._notice_cuts(probe)
             probe.shutdown(socket.SHUT_WR)
-            probe.settimeout(1.0)
+            selector = select.poll()
+            selector.register(probe, select.POLLIN)
             while not self._closed and time.monotonic() < deadline:
-                with suppress(TimeoutError):
+                if selector.poll(1000):
                     probe.recv(1)
                     break
             else:
@@ -99,12 +119,12 @@ class AttemptStore:
             raise ConnectionAbortedError
 
 
-def _hang_up(address: str, port: int) -> None:
-    """Shuts down this process's connections to that port."""
-    for name in os.listdir("/proc/self/fd"):  # noqa: PTH208
+def _connections_to(address: str, port: int) -> Iterator[socket.socket]:
+    """Copies of this process's sockets, which torch does not hand out."""
+    for entry in Path("/proc/self/fd").iterdir():
         with suppress(OSError):
-            if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):  # noqa: PTH115
-                with socket.socket(fileno=os.dup(int(name))) as connection:
+            if str(entry.readlink()).startswith("socket:"):
+                with socket.socket(fileno=os.dup(int(entry.name))) as connection:
                     peer = connection.getpeername()
                     if isinstance(peer, tuple) and (peer[0].removeprefix("::ffff:"), peer[1]) == (address, port):
-                        connection.shutdown(socket.SHUT_RDWR)
+                        yield connection
