@@ -16,6 +16,7 @@ from uniorch.cli.plan.text import chip_label, show_plan
 from uniorch.core.formats.units import format_bytes, format_duration
 from uniorch.core.job import Job
 from uniorch.core.plan import Plan
+from uniorch.core.status import JobStatus
 from uniorch.core.worker_protocol import StepReport
 
 MAX_DEVICES_SHOWN = 16
@@ -40,9 +41,22 @@ class Progress:
             self._live.stop()
 
     def begin(self, plan: Plan) -> None:
-        self._plan = plan
-        self._replica_of = {device: index for index, each in enumerate(plan.replicas) for device in each.devices}
+        self._follow(plan)
         show_plan(self._console, plan)
+
+    def status(self, status: JobStatus, before: JobStatus) -> None:
+        """What happens in place, the head tells in the job's log."""
+        if status.state == "queued" and status.attempt:
+            self.say(f"Restarting from the last checkpoint: {status.reason}")
+        elif status.state == "queued" and status.reason:
+            self.say(f"Waiting: {status.reason}")
+        elif status.state == "starting" and status.plan and (status.in_place or before.state == "running"):
+            self._follow(status.plan)
+        elif status.state == "starting" and status.plan and status.attempt != before.attempt:
+            self.begin(status.plan)
+            self.say("Loading the model and data.")
+        elif status.state == "running" and status.step and not status.in_place:
+            self.say(f"Resuming after step {status.step}.")
 
     def say(self, text: str) -> None:
         self._console.print(printable(text), soft_wrap=True)
@@ -52,7 +66,9 @@ class Progress:
         if report.eval_loss is not None:
             self.say(f"step {report.step}: held-out loss {report.eval_loss:.4f}")
         due = time.monotonic() - self._shown_at >= (REDRAW_SECONDS if self._live else LINE_SECONDS)
-        if not (due or report.step == self._job.steps):
+        # The last report of an attempt may come after the next has begun.
+        late = (len(report.ranks), len(report.samples)) != (len(self._plan.devices), len(self._plan.replicas))
+        if late or not (due or report.step == self._job.steps):
             return
         self._shown_at = time.monotonic()
         columns = self._columns(report)
@@ -65,6 +81,11 @@ class Progress:
             del columns["chip"]
             labelled = [[cell and f" {key} {cell}" for cell in column] for key, column in columns.items()]
             self.say(" | ".join([self._headline(report), *map("".join, zip(names, *labelled, strict=False))]))
+
+    def _follow(self, plan: Plan) -> None:
+        self._plan = plan
+        self._replica_of = {device: index for index, each in enumerate(plan.replicas) for device in each.devices}
+        self._recent.clear()
 
     def _headline(self, report: StepReport) -> str:
         seconds = statistics.median(each.step_seconds for each in self._recent)

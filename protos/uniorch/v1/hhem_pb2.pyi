@@ -240,8 +240,28 @@ class SubmitJobRequest(_message.Message):
     team: str
     def __init__(self, request_id: _Optional[str] = ..., job: _Optional[_Union[_job_pb2.JobSpec, _Mapping]] = ..., script: _Optional[_Union[_job_pb2.Script, _Mapping]] = ..., output: _Optional[str] = ..., resume: bool = ..., team: _Optional[str] = ...) -> None: ...
 
+class Interruption(_message.Message):
+    __slots__ = ("cause", "planned", "began_at", "step", "action", "seconds", "repeated_steps", "in_place")
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    PLANNED_FIELD_NUMBER: _ClassVar[int]
+    BEGAN_AT_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REPEATED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    IN_PLACE_FIELD_NUMBER: _ClassVar[int]
+    cause: str
+    planned: bool
+    began_at: float
+    step: int
+    action: str
+    seconds: float
+    repeated_steps: int
+    in_place: bool
+    def __init__(self, cause: _Optional[str] = ..., planned: bool = ..., began_at: _Optional[float] = ..., step: _Optional[int] = ..., action: _Optional[str] = ..., seconds: _Optional[float] = ..., repeated_steps: _Optional[int] = ..., in_place: bool = ...) -> None: ...
+
 class JobStatus(_message.Message):
-    __slots__ = ("id", "name", "state", "output", "attempt", "step", "steps", "saved_step", "error", "bad_input", "plan", "workers", "team", "user", "priority", "reason", "devices", "command", "exit_status", "submitted_at", "started_at", "ended_at", "failures", "preemptions", "request_id", "max_devices", "chips")
+    __slots__ = ("id", "name", "state", "output", "attempt", "step", "steps", "saved_step", "error", "bad_input", "plan", "workers", "team", "user", "priority", "reason", "devices", "command", "exit_status", "submitted_at", "started_at", "ended_at", "failures", "preemptions", "request_id", "max_devices", "chips", "interruptions", "lost_seconds", "goodput", "in_place", "standbys", "leavers")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATE_UNSPECIFIED: _ClassVar[JobStatus.State]
@@ -285,6 +305,12 @@ class JobStatus(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MAX_DEVICES_FIELD_NUMBER: _ClassVar[int]
     CHIPS_FIELD_NUMBER: _ClassVar[int]
+    INTERRUPTIONS_FIELD_NUMBER: _ClassVar[int]
+    LOST_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    GOODPUT_FIELD_NUMBER: _ClassVar[int]
+    IN_PLACE_FIELD_NUMBER: _ClassVar[int]
+    STANDBYS_FIELD_NUMBER: _ClassVar[int]
+    LEAVERS_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     state: JobStatus.State
@@ -312,7 +338,13 @@ class JobStatus(_message.Message):
     request_id: str
     max_devices: int
     chips: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., state: _Optional[_Union[JobStatus.State, str]] = ..., output: _Optional[str] = ..., attempt: _Optional[int] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ..., saved_step: _Optional[int] = ..., error: _Optional[str] = ..., bad_input: bool = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[_progress_pb2.Worker, _Mapping]]] = ..., team: _Optional[str] = ..., user: _Optional[str] = ..., priority: _Optional[int] = ..., reason: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., command: _Optional[_Iterable[str]] = ..., exit_status: _Optional[int] = ..., submitted_at: _Optional[float] = ..., started_at: _Optional[float] = ..., ended_at: _Optional[float] = ..., failures: _Optional[_Iterable[str]] = ..., preemptions: _Optional[int] = ..., request_id: _Optional[str] = ..., max_devices: _Optional[int] = ..., chips: _Optional[_Iterable[str]] = ...) -> None: ...
+    interruptions: _containers.RepeatedCompositeFieldContainer[Interruption]
+    lost_seconds: float
+    goodput: float
+    in_place: bool
+    standbys: _containers.RepeatedScalarFieldContainer[str]
+    leavers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., state: _Optional[_Union[JobStatus.State, str]] = ..., output: _Optional[str] = ..., attempt: _Optional[int] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ..., saved_step: _Optional[int] = ..., error: _Optional[str] = ..., bad_input: bool = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[_progress_pb2.Worker, _Mapping]]] = ..., team: _Optional[str] = ..., user: _Optional[str] = ..., priority: _Optional[int] = ..., reason: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., command: _Optional[_Iterable[str]] = ..., exit_status: _Optional[int] = ..., submitted_at: _Optional[float] = ..., started_at: _Optional[float] = ..., ended_at: _Optional[float] = ..., failures: _Optional[_Iterable[str]] = ..., preemptions: _Optional[int] = ..., request_id: _Optional[str] = ..., max_devices: _Optional[int] = ..., chips: _Optional[_Iterable[str]] = ..., interruptions: _Optional[_Iterable[_Union[Interruption, _Mapping]]] = ..., lost_seconds: _Optional[float] = ..., goodput: _Optional[float] = ..., in_place: bool = ..., standbys: _Optional[_Iterable[str]] = ..., leavers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GetJobRequest(_message.Message):
     __slots__ = ("job_id",)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from uniorch.core.cluster import Device
+from uniorch.core.formats.units import format_duration
 from uniorch.core.plan import Plan
 from uniorch.core.worker_protocol import Saved, StepReport
 
@@ -36,10 +37,36 @@ class Exited:
 
 
 @dataclass(frozen=True)
+class Interruption:
+    """A time in which a job did not train, from its last ``step`` on. A move or a preemption is ``planned``.
+
+    The ``action`` is empty until it trains again. It was ``in_place`` if workers stayed alive through it.
+    """
+
+    cause: str
+    planned: bool
+    began_at: float
+    step: int
+    action: str = ""
+    seconds: float = 0.0
+    repeated_steps: int = 0
+    in_place: bool = False
+
+    @property
+    def consequence(self) -> str:
+        """Completes a sentence that starts with the job's name."""
+        if not self.action:
+            return "has not trained since"
+        again = {0: "no step is", 1: "1 step is"}.get(self.repeated_steps, f"{self.repeated_steps:,} steps are")
+        return f"{self.action}; that cost {self.seconds:.1f} s, and {again} lost"
+
+
+@dataclass(frozen=True)
 class JobStatus:
     """A job as the head reports it.
 
     ``reason`` says why it waits or is being stopped. Times are seconds since 1970, and 0 until then.
+    ``goodput`` is the part of a finished job's time, from its first step on, that its interruptions did not take.
     """
 
     id: str
@@ -69,10 +96,26 @@ class JobStatus:
     request_id: str = ""
     max_devices: int = 0
     chips: tuple[str, ...] = ()
+    interruptions: tuple[Interruption, ...] = ()
+    lost_seconds: float = 0.0
+    goodput: float | None = None
+    in_place: bool = False
+    standbys: tuple[str, ...] = ()
+    leavers: tuple[str, ...] = ()
 
     @property
     def ended(self) -> bool:
         return self.state in FINAL_STATES
+
+    @property
+    def goodput_line(self) -> str:
+        """Empty until a training job has succeeded."""
+        if self.goodput is None:
+            return ""
+        if not self.interruptions:
+            return f"goodput {self.goodput:.1%}: it was never interrupted"
+        total = format_duration(self.ended_at - self.started_at)
+        return f"goodput {self.goodput:.1%}: interruptions took {self.lost_seconds:.1f} s of {total}"
 
     @property
     def explanation(self) -> str:

@@ -48,7 +48,7 @@ def submit(
     request: Request,
     connection: Connection,
     job: JobArgument,
-    output: Annotated[Path, typer.Option(metavar="DIR", help="A new folder that every node sees.")],
+    output: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the run, on this machine.")],
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the newest checkpoint in DIR.")] = False,
     wait: Annotated[bool, typer.Option("--wait", help="Follow it, and exit with its result.")] = False,
     as_json: JsonOption = False,

@@ -34,6 +34,11 @@ def show_why(job: JobStatus, *, as_json: bool) -> None:
     lines = [f"Job {job.id} {job.explanation}"]
     if job.state != "failed" or len(job.failures) > 1:
         lines += [f"  failure {number}: {cause}" for number, cause in enumerate(job.failures, start=1)]
+    lines += [f"  after step {each.step}, {each.cause}: the job {each.consequence}" for each in job.interruptions]
+    if job.standbys:
+        lines.append(f"  warming up to join: {', '.join(job.standbys)}")
+    if job.goodput_line:
+        lines.append(f"  {job.goodput_line}")
     if job.preemptions:
         lines.append(f"  times preempted or moved: {job.preemptions}")
     if job.saved_step:

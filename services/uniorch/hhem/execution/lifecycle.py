@@ -6,12 +6,11 @@ import time
 from typing import Any, NamedTuple
 
 from uniorch.core.job import Job
-from uniorch.hhem.execution.supervisor import Outcome
-from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.execution.wiring import Outcome
+from uniorch.hhem.state.jobs import MAX_KEPT_FAILURES, Entry
 from uniorch.hhem.state.transitions import JobState
 
 OUT_OF_TIME = "its time budget is used up"
-MAX_KEPT_FAILURES = 101
 # Before the first, second and any later retry in a row.
 BACKOFF_SECONDS = (0.0, 2.0, 10.0)
 
@@ -28,17 +27,19 @@ def transition_after(entry: Entry, outcome: Outcome, stopping: str) -> Transitio
     """The transition that follows a run's outcome. ``stopping`` is why the run was told to stop, if it was."""
     status, asked, failure, now = entry.status, entry.work.scheduling, outcome.failure, time.time()
     record: dict[str, Any] = {"run_seconds": entry.run_seconds, "forked": False}
-    changes: dict[str, Any] = {"devices": (), "reason": ""}
+    changes: dict[str, Any] = {"devices": (), "reason": "", "standbys": (), "leavers": (), "in_place": False}
     in_a_row = entry.record.consecutive_failures + 1
     if failure:
         record["consecutive_failures"] = in_a_row
         changes["failures"] = failures = (*status.failures, failure.message)[-MAX_KEPT_FAILURES:]
         if not failure.transient or (in_a_row > asked.retries and not entry.record.cancelled):
             later = f" (then {in_a_row - 1} more attempts failed; the last: {failure.message})" if in_a_row > 1 else ""
-            changes |= {"error": failures[-in_a_row] + later, "bad_input": failure.bad_input}
+            changes |= {"error": failures[-min(in_a_row, len(failures))] + later, "bad_input": failure.bad_input}
             return Transition(JobState.FAILED, record, {**changes, "exit_status": failure.exit_status, "ended_at": now})
     if outcome.complete:
         exit_status = None if isinstance(entry.work, Job) else 0
+        if isinstance(entry.work, Job) and now > status.started_at > 0:
+            changes["goodput"] = max(0.0, 1 - status.lost_seconds / (now - status.started_at))
         return Transition(JobState.SUCCEEDED, record, {**changes, "exit_status": exit_status, "ended_at": now})
     if entry.record.cancelled:
         return Transition(JobState.CANCELLED, record, {**changes, "ended_at": now})

@@ -15,7 +15,8 @@ from uniorch.core.status import Worker
 from uniorch.core.worker_protocol import Fork, Saved, StepReport, Training
 from uniorch.hhem.cost.batch_split import split_samples
 from uniorch.hhem.execution.run import Run
-from uniorch.hhem.execution.supervisor import Outcome, Supervisor, Wiring
+from uniorch.hhem.execution.supervisor import Supervisor
+from uniorch.hhem.execution.wiring import Outcome, Wiring
 from uniorch.hhem.state.jobs import Entry
 from uniorch.hhem.state.transitions import JobState
 
@@ -61,7 +62,7 @@ class LocalSgdRun(Run):
         supervisor.abort()
 
     async def _plan_copies(self) -> list[Plan]:
-        return [(await self._unless_stopped(self._plan(self._job, [node])))[0] for node in self._nodes()]
+        return [(await self._unless_stopped(self._plans.search([node]))).plan for node in self._nodes()]
 
     async def _reach_checkpoint(self, plan: Plan) -> Outcome:
         """One ordinary step claims the output folder, and leaves the checkpoint from which all copies start."""

@@ -5,19 +5,19 @@ from __future__ import annotations
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from uniorch.core.cluster import Device, Node
-from uniorch.core.errors import InputError, UnavailableError, UniOrchError
 from uniorch.core.job import Job
 from uniorch.core.plan import Plan
 from uniorch.core.status import Worker
 from uniorch.core.worker_protocol import Directive
-from uniorch.hhem.cost.builder import narrowed
-from uniorch.hhem.cost.model import CostModel
-from uniorch.hhem.execution.supervisor import Outcome, Supervisor, Wiring, retry_while_unavailable
-from uniorch.hhem.planning.planner import plan_job
+from uniorch.hhem.execution.account import say
+from uniorch.hhem.execution.launcher import Crew
+from uniorch.hhem.execution.plans import DISK_BYTES_PER_SECOND, Plans, state_bytes
+from uniorch.hhem.execution.supervisor import Supervisor
+from uniorch.hhem.execution.wiring import Outcome, Wiring
 from uniorch.hhem.state.jobs import Entry
 from uniorch.hhem.state.transitions import JobState
 from uniorch.rpc.convert import to_message, work_fields
@@ -27,12 +27,12 @@ from uniorch.v1 import hal_pb2
 RESTART_SECONDS = 15.0
 # A script has this long from SIGTERM to save and end.
 SCRIPT_GRACE_SECONDS = 30.0
+# A training job has this long to stop, beyond the time for some of its longest steps and for a save to a slow disk.
+STOP_SECONDS, STOP_STEPS = 60.0, 3
+# Workers that have ended get this long to deliver their last lines.
+LAST_LINES_SECONDS = 2.0
 
 T = TypeVar("T")
-
-
-class PlanningError(UniOrchError):
-    """A planning failure: the job does not fit the devices that it was given."""
 
 
 class StoppedError(Exception):
@@ -42,13 +42,15 @@ class StoppedError(Exception):
 class Run(ABC):
     """A job on the devices that it was given, until it gives them up.
 
-    ``stopping`` is why it was told to stop. An ``adopted`` run goes on with the workers of an earlier head.
+    ``stopping`` is why it was told to stop, and ``aborted`` says that it may not save. An ``adopted`` run goes on with
+    the workers of an earlier head. One that changes ``in_place`` may be ``waiting`` for devices, with its workers idle.
     """
 
     def __init__(self, wiring: Wiring, entry: Entry, *, adopted: bool = False) -> None:
         self.entry, self.stopping, self.adopted = entry, "", adopted
-        self.start_seconds = 0.0
-        self._wiring = wiring
+        self.in_place = self.waiting = self.aborted = self.ended = False
+        self._start_seconds = 0.0
+        self._wiring, self._plans = wiring, Plans(wiring, entry)
         self._supervisors: dict[str, Supervisor] = {}
         self._stopped = asyncio.Event()
 
@@ -56,54 +58,110 @@ class Run(ABC):
     async def run(self) -> Outcome:
         """``complete`` in the outcome means that the whole job is done."""
 
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """Those that it holds, and is not about to give up."""
+        return self.entry.status.devices
+
+    @property
+    def move_seconds(self) -> float:
+        """The time of a restart. Saving and loading a checkpoint is taken to cost as much again as half a start."""
+        return 1.5 * self._start_seconds or RESTART_SECONDS
+
+    def expects(self, attempt: int, node: str | None) -> bool:
+        """Whether that node's workers of that attempt are still of use."""
+        return attempt == self.entry.status.attempt
+
     def stop(self, reason: str, *, force: bool = False) -> None:
-        """Workers that are running save first, unless forced. Any others have nothing to save."""
+        """Workers that have state save first, unless forced, and are killed if they have not by a deadline."""
         first, self.stopping = not self.stopping, reason
         self.entry.note(reason=f"stopping: {reason}")
         self._stopped.set()
-        for supervisor in self._supervisors.values():
-            if force or self.entry.state is not JobState.RUNNING:
-                supervisor.abort()
-            elif first:
+        if force or not self._has_state:
+            self._abort()
+        elif first:
+            for supervisor in self._supervisors.values():
                 self._ask_to_stop(supervisor)
+            asyncio.get_running_loop().call_later(seconds := self._grace_seconds, self._overdue, seconds)
 
     @property
     def _job(self) -> Job:
-        """The training job as it is now: its lengths, and so its steps, may arrive during a run."""
-        assert isinstance(self.entry.work, Job)
-        return self.entry.work
+        return self._plans.job
+
+    @property
+    def _has_state(self) -> bool:
+        return self.entry.state is JobState.RUNNING
+
+    @property
+    def _grace_seconds(self) -> float:
+        plan = self.entry.status.plan
+        if plan is None:
+            return STOP_SECONDS
+        step_seconds = max(self.entry.longest_seconds, plan.step_seconds)
+        return STOP_SECONDS + STOP_STEPS * step_seconds + state_bytes(plan) / DISK_BYTES_PER_SECOND
+
+    def _overdue(self, seconds: float) -> None:
+        if not (self.ended or self.aborted):
+            say(self._wiring.jobs, self.entry, f"the workers have not stopped within {seconds:.0f} s, and are killed")
+            self._abort()
+
+    def _abort(self) -> None:
+        self.aborted = True
+        for supervisor in self._supervisors.values():
+            supervisor.abort()
 
     def _ask_to_stop(self, supervisor: Supervisor) -> None:
         supervisor.direct(Directive(stop=True, restart=True))
 
     def _nodes(self) -> list[Node]:
-        devices = self.entry.status.devices
-        nodes = (self._wiring.fleet.member(name).node for name in dict.fromkeys(d.split("/")[0] for d in devices))
-        return list(map(self._wiring.cost_models.catalogue().completed, narrowed(nodes, devices)))
+        return self._plans.nodes(self.entry.status.devices)
 
-    def _next_attempt(self, plan: Plan | None) -> None:
-        """Stored before any worker starts, so that no later head starts the same attempt again."""
-        attempt = self.entry.status.attempt + 1
-        self._wiring.jobs.update(self.entry, state=JobState.STARTING, attempt=attempt, plan=plan, workers=())
+    def _next_attempt(self, plan: Plan | None, crew: Crew | None = None) -> None:
+        """Stored before any worker starts, so that a later head knows what to look for."""
+        crew = crew or Crew()
+        self._wiring.jobs.update(
+            self.entry,
+            state=JobState.STARTING,
+            attempt=self.entry.status.attempt + 1,
+            plan=plan,
+            workers=(),
+            in_place=crew.in_place,
+            leavers=tuple(device.id for device in crew.leavers),
+            standbys=tuple(device.id for device in crew.standbys),
+        )
 
-    async def _run_workers(
-        self, plan: Plan, note: Callable[[object], None], *, adopt: bool = False, part: str = "", **details: Any
-    ) -> Outcome:
+    def _supervisor(
+        self, plan: Plan, crew: Crew, note: Callable[[object], None], part: str = "", **details: Any
+    ) -> Supervisor:
         """``part`` tells apart the sets of workers that one attempt has at a time."""
         entry, status = self.entry, self.entry.status
-        if self.stopping and not adopt:
-            raise StoppedError
         fields = {"job_id": status.id + part, "attempt": status.attempt, "plan": plan, "output": status.output}
         fields |= {"resume": entry.resume, "team": status.team, "unix_user": self._wiring.teams.unix_user(status.team)}
         request = to_message({**fields, **details}, hal_pb2.StartWorkersRequest)
         request.MergeFrom(hal_pb2.StartWorkersRequest(**work_fields(entry.work)))
-        supervisor = self._supervisors[part] = Supervisor(self._wiring, entry, request, plan.devices, note)
-        if self.stopping:
+        supervisor = self._supervisors[part] = Supervisor(self._wiring, entry, request, plan, crew, note)
+        if self.aborted:
+            supervisor.abort()
+        elif self.stopping:
             self._ask_to_stop(supervisor)
+        return supervisor
+
+    async def _run_workers(
+        self, plan: Plan, note: Callable[[object], None], *, adopt: bool = False, part: str = "", **details: Any
+    ) -> Outcome:
+        """From their start to their end. Cancelling this leaves them running, for the next head to adopt."""
+        if self.stopping and not adopt:
+            raise StoppedError
+        supervisor = self._supervisor(plan, Crew(), note, part, **details)
         try:
-            return await supervisor.run(adopt=adopt)
+            supervisor.begin(adopt=adopt)
+            outcome = await supervisor.outcome()
+            await supervisor.stop()
+            await supervisor.close(LAST_LINES_SECONDS)
+            return outcome
         finally:
             del self._supervisors[part]
+            await supervisor.close()
 
     async def _unless_stopped(self, work: Coroutine[Any, Any, T]) -> T:
         tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(work), asyncio.ensure_future(self._stopped.wait())]
@@ -116,27 +174,13 @@ class Run(ABC):
             for task in tasks:
                 task.cancel()
 
-    async def _cost(self, job: Job, nodes: Sequence[Node]) -> CostModel:
-        try:
-            links = await retry_while_unavailable(self.entry, lambda: self._wiring.fleet.links(nodes))
-        except UniOrchError as error:
-            raise UnavailableError(str(error)) from None
-        return await self._wiring.cost_models.cost(job, nodes, links)
-
-    async def _plan(self, job: Job, nodes: Sequence[Node]) -> tuple[Plan, CostModel]:
-        cost = await self._cost(job, nodes)
-        try:
-            plan = await asyncio.to_thread(plan_job, cost, compare=False)
-        except InputError as error:
-            raise PlanningError(str(error)) from None
-        return plan, cost.with_sharding(plan.sharding)
-
     def _add_worker(self, worker: Worker) -> None:
         workers = {each.device: each for each in (*self.entry.status.workers, worker)}
         self.entry.note(workers=tuple(sorted(workers.values(), key=lambda each: (each.rank, each.device))))
 
     def _now_running(self, **changes: Any) -> None:
-        self.start_seconds = self.start_seconds or (0 if self.adopted else time.time() - self.entry.record.launched_at)
+        if not (self._start_seconds or self.adopted):
+            self._start_seconds = time.time() - self.entry.record.launched_at
         started_at = self.entry.status.started_at or time.time()
         self._wiring.jobs.advance(self.entry, state=JobState.RUNNING, started_at=started_at, **changes)
 
@@ -155,9 +199,9 @@ class ScriptRun(Run):
         outcome = await self._run_workers(Plan((), tuple(devices)), self._note, adopt=self.adopted)
         return Outcome() if self.stopping and outcome.failure else outcome
 
-    def _ask_to_stop(self, supervisor: Supervisor) -> None:
-        super()._ask_to_stop(supervisor)
-        asyncio.get_running_loop().call_later(SCRIPT_GRACE_SECONDS, supervisor.abort)
+    @property
+    def _grace_seconds(self) -> float:
+        return SCRIPT_GRACE_SECONDS
 
     def _note(self, event: object) -> None:
         if isinstance(event, Worker):

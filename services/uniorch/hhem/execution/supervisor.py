@@ -1,94 +1,43 @@
-"""The supervisor of one set of workers: starts or adopts them, follows them, and stops all when one fails."""
+"""The supervisor of one attempt's workers: starts or adopts them, follows them, and finds out why they ended."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
 
-from uniorch.core.cluster import Device
-from uniorch.core.errors import InputError, LimitError, NotFoundError, UnavailableError, UniOrchError
-from uniorch.core.host.network import LOOPBACK
-from uniorch.core.status import Exited, LogLine, Worker
-from uniorch.core.worker_protocol import Directive, Failure, Saved, StepReport
-from uniorch.hhem.cost.builder import CostModelBuilder
-from uniorch.hhem.fabric.service import Fabric
-from uniorch.hhem.state.fleet import Fleet
-from uniorch.hhem.state.jobs import Entry, Jobs
-from uniorch.hhem.state.teams import Teams
+from uniorch.core.errors import UnavailableError, UniOrchError
+from uniorch.core.plan import Plan
+from uniorch.core.status import Exited
+from uniorch.core.worker_protocol import Directive, Failure, Paused, Training, WorkerEnded
+from uniorch.hhem.execution.cut import cut_off_nodes
+from uniorch.hhem.execution.feed import Feed
+from uniorch.hhem.execution.health import ANSWER_SECONDS, Health
+from uniorch.hhem.execution.launcher import Crew, Launcher, nodes_of
+from uniorch.hhem.execution.wiring import Outcome, failure_of
+from uniorch.hhem.execution.wiring import Wiring as Wiring
+from uniorch.hhem.state.jobs import Entry
 from uniorch.hhem.state.transitions import JobState
-from uniorch.rpc.channels import CALL_SECONDS, SLOW_CALL_SECONDS, Peers
-from uniorch.rpc.convert import event_from_message, to_message
-from uniorch.rpc.tasks import in_background
-from uniorch.rpc.uploads import Uploads, chunk_of
-from uniorch.tccl.topology import Rank
+from uniorch.rpc.channels import CALL_SECONDS
+from uniorch.rpc.convert import to_message
 from uniorch.v1 import hal_pb2, tccl_pb2
 
-# After a first sign of failure, the other nodes get this long to report what may be its cause.
+# After a sign of failure that names no cause, the nodes get this long to report one.
 REPORT_SECONDS = 3.0
-# A broken connection to an agent is tried for this long before its node counts as lost.
-RECONNECT_SECONDS = 4.0
 # A head that lost power closed no connection, so its agents take a while to notice that there is a new one.
 ADOPT_SECONDS = 45.0
-
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Wiring:
-    """The parts of the head that a running job uses."""
-
-    peers: Peers
-    fleet: Fleet
-    jobs: Jobs
-    cost_models: CostModelBuilder
-    teams: Teams
-    uploads: Uploads
-    fabric: Fabric
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """How a set of workers ended. ``complete`` means that every process ended by itself, and well."""
-
-    failure: Failure | None = None
-    complete: bool = False
-
-
-def failure_of(error: Exception) -> Failure:
-    if not isinstance(error, UniOrchError):
-        log.error("a job failed through a fault in the head", exc_info=error)
-    transient = isinstance(error, UnavailableError | LimitError | NotFoundError)
-    return Failure(str(error), bad_input=isinstance(error, InputError) and not transient, transient=transient)
-
-
-async def retry_while_unavailable(entry: Entry, call: Callable[[], Awaitable[T]]) -> T:
-    """Retries a call while its service is being restarted, which is no fault of the job."""
-    waited = False
-    while True:
-        try:
-            result = await call()
-        except UnavailableError as error:
-            entry.note(reason=str(error))
-            waited = True
-            await asyncio.sleep(0.5)
-        else:
-            if waited:
-                entry.note(reason="")
-            return result
-
-
 class Supervisor:
-    """The head's watch over one set of workers, from their start to their end.
+    """The head's watch over one attempt. ``note`` is told what the workers report, also after the attempt's end.
 
-    ``request`` lacks only what the network and the agents decide. ``note`` is told what the workers report.
-    Cancelling :meth:`run` leaves the workers running, for the next head to adopt.
+    Closing it without :meth:`stop` leaves the workers running, for the next attempt or the next head.
     """
 
     def __init__(
@@ -96,18 +45,54 @@ class Supervisor:
         wiring: Wiring,
         entry: Entry,
         request: hal_pb2.StartWorkersRequest,
-        devices: Sequence[Device],
+        plan: Plan,
+        crew: Crew,
         note: Callable[[object], None],
     ) -> None:
-        self._wiring, self._entry, self._request, self._devices, self._note = wiring, entry, request, devices, note
+        self.crew, self.attempt = crew, request.attempt
+        self._lost: set[str] = set()
+        self._wiring, self._entry, self._plan, self._note = wiring, entry, plan, note
         self._reference: dict[str, Any] = {"job_id": request.job_id, "attempt": request.attempt}
-        self._nodes = list(dict.fromkeys(device.node for device in devices))
         self._training = request.HasField("job")
-        self._addresses: dict[str, str] = {}
+        self.members = (*plan.devices, *crew.leavers)
+        self._launcher = Launcher(wiring, entry, request, self.members)
+        self._health = Health(wiring, tccl_pb2.CommunicatorRef(**self._reference), self.members)
+        # The attempt fails with any of these. Leavers are among them until they have handed over.
+        self._needed = {device.id: device.node for device in self.members}
+        self._feeds: dict[str, Feed] = {}
         self._failures: list[Failure] = []
-        self._exits: dict[str, int] = {}
+        self._ended: set[str] = set()
+        self._failed: set[str] = set()
+        self._cut: set[str] = set()
+        self._losses: set[str] = set()
+        self._paused = self._began = False
         self._directive = Directive()
-        self._over, self._directed = asyncio.Event(), asyncio.Event()
+        self._started, self._over, self._directed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._followers: set[asyncio.Task[None]] = set()
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    @property
+    def nodes(self) -> list[str]:
+        """Those that have or had a worker of this attempt."""
+        return list(dict.fromkeys([*nodes_of((*self.members, *self.crew.standbys)), *self._feeds]))
+
+    def begin(self, *, adopt: bool = False) -> None:
+        """An attempt that an earlier head was still starting is started again, since some nodes may not have it."""
+        self._spawn(self._watchers, self._supervise(adopt))
+
+    async def outcome(self) -> Outcome:
+        await self._over.wait()
+        for task in self._watchers:
+            task.cancel()
+        cause = min(self._failures, key=lambda failure: (failure.secondary, failure.transient), default=None)
+        complete = self._ended >= self._plan.ranks.keys() and not cause
+        sets = map(frozenset, (self._failed, self.take_losses(), self._cut))
+        return Outcome(cause, complete, self._paused and not cause, *sets)
+
+    def take_losses(self) -> set[str]:
+        """The nodes that were lost since the last call. One may be back by the next."""
+        losses, self._losses = self._losses, set()
+        return losses
 
     def direct(self, directive: Directive) -> None:
         self._directive = directive
@@ -116,187 +101,182 @@ class Supervisor:
     def abort(self) -> None:
         self._over.set()
 
-    async def run(self, *, adopt: bool = False) -> Outcome:
-        async with in_background(self._guarded(self._supervise(adopt))):
-            await self._over.wait()
-        complete = len(self._exits) == len(self._nodes) and not self._failures
-        lost = await self._stop()
-        if lost and self._failures:  # What the other nodes' workers said then only followed from it.
-            self._failures.insert(0, Failure(f"node '{lost[0]}' was lost: its agent does not answer", transient=True))
-        return Outcome(min(self._failures, key=lambda failure: failure.secondary, default=None), complete)
+    def restaff(self, crew: Crew) -> None:
+        """Starts and ends standbys, and kills the newly ``replaced``, while the ranks go on."""
+        changed = set(crew.standbys) ^ set(self.crew.standbys)
+        changed |= {device for device in (*crew.leavers, *crew.standbys) if device.id in crew.replaced}
+        self.crew = crew
+        for node in nodes_of(changed):
+            self._lost.discard(node)
+            self._spawn(self._watchers, self._start(node))
+
+    async def stop(self, nodes: Collection[str] | None = None) -> None:
+        """Ends the workers. On a node that does not answer, their keepers do that, or the agent once it is back."""
+        request = hal_pb2.StopWorkersRequest(**self._reference)
+
+        async def stop_on(node: str) -> None:
+            seconds = CALL_SECONDS if self._wiring.fleet.is_up(node) else 2 * ANSWER_SECONDS
+            try:
+                await self._wiring.fleet.last_agent(node).StopWorkers(request, seconds)
+            except UnavailableError:
+                self._wiring.fleet.suspect(node)
+            except UniOrchError as error:
+                log.warning("job %s: %s", request.job_id, error)
+
+        await asyncio.gather(*map(stop_on, {*(self.nodes if nodes is None else nodes)} - self._lost))
+        if self._training and nodes is None:
+            with suppress(UniOrchError):
+                await self._wiring.peers.tccl().DeleteCommunicator(tccl_pb2.CommunicatorRef(**self._reference), 5)
+
+    async def close(self, patience_seconds: float = 0.0) -> None:
+        """The streams get that long to bring their last events."""
+        try:
+            if patience_seconds and self._followers:
+                await asyncio.wait(self._followers, timeout=patience_seconds)
+        finally:
+            for task in (tasks := [*self._followers, *self._watchers]):
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _spawn(self, tasks: set[asyncio.Task[None]], work: Coroutine[Any, Any, None]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
+            tasks.discard(task)
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                self._fail(failure_of(error))
+
+        tasks.add(task := asyncio.ensure_future(work))
+        task.add_done_callback(done)
 
     async def _supervise(self, adopt: bool) -> None:
+        start = not adopt or (self._training and self._entry.state is JobState.STARTING)
         if adopt:
-            await self._wiring.fleet.wait_until_up(self._nodes, ADOPT_SECONDS)
-        else:
-            await self._start()
-        work = [self._send_directives(), *map(self._follow, self._nodes)]
+            await self._wiring.fleet.wait_until_up(nodes_of(self.members), ADOPT_SECONDS)
+        if start:
+            await self._launcher.prepare()
+        self._spawn(self._watchers, self._watch_nodes())
+        self._spawn(self._watchers, self._send_directives())
         if self._training:
-            work.append(self._watch_health(adopt))
-        async with in_background(*map(self._guarded, work)):
-            await self._over.wait()
+            self._spawn(self._watchers, self._watch_ranks(adopt))
+        if not start:
+            self._began = True
+            self._started.set()
+        for node in self.nodes:
+            self._spawn(*((self._watchers, self._start(node)) if start else (self._followers, self._follow(node))))
 
-    async def _start(self) -> None:
-        fleet, request = self._wiring.fleet, self._request
-        ordinary = {n: fleet.member(n).node.data_address if len(self._nodes) > 1 else LOOPBACK for n in self._nodes}
-        self._addresses = dict(await self._wiring.fabric.prepare(request.team, self._nodes) or ordinary)
-        if self._training:
-            communicator = await retry_while_unavailable(self._entry, lambda: self._communicator(running=False))
-            request.communicator.CopyFrom(communicator)
-        elif request.script.upload:
-            await self._send_upload()
-        first, *others = self._nodes
-        request.rendezvous_address = self._addresses[first]
-        request.rendezvous_port = (await self._start_on(first)).rendezvous_port
-        await asyncio.gather(*map(self._start_on, others))
+    async def _start(self, node: str) -> None:
+        with self._errors_of(node):
+            if node != self.members[0].node:
+                await self._started.wait()
+            await self._launcher.prepare()
+            await self._launcher.start_on(node, self.crew)
+            self._started.set()
+            self._spawn(self._followers, self._follow(node))
 
-    async def _start_on(self, node: str) -> hal_pb2.StartWorkersResponse:
-        request = hal_pb2.StartWorkersRequest(own_address=self._addresses[node])
-        request.MergeFrom(self._request)
-        return await self._wiring.fleet.last_agent(node).StartWorkers(request, SLOW_CALL_SECONDS)
+    async def _follow(self, node: str) -> None:
+        if node not in self._feeds:
+            self._feeds[node] = Feed(
+                self._wiring, self._entry, self._reference["job_id"], self.attempt, node, self._take
+            )
+        with self._errors_of(node):
+            await self._feeds[node].follow()
 
-    async def _send_upload(self) -> None:
-        team, digest = self._request.team, self._request.script.upload
+    @contextmanager
+    def _errors_of(self, node: str) -> Iterator[None]:
+        """Those of a node with only standbys do not end the attempt."""
         try:
-            data = await asyncio.to_thread(self._wiring.uploads.path(team, digest).read_bytes)
-        except OSError as error:
-            raise UniOrchError(f"the head has lost its working folder ({error.strerror}); submit it again") from None
-
-        async def send(node: str) -> None:
-            received = None
-            while received is None or received < len(data):
-                chunk = chunk_of(data, digest, team, received)
-                received = (await self._wiring.fleet.last_agent(node).PutUpload(chunk)).received_bytes
-
-        await asyncio.gather(*map(send, self._nodes))
-
-    async def _communicator(self, *, running: bool) -> tccl_pb2.Communicator:
-        ranks = [
-            Rank(rank, device.node, self._addresses.get(device.node, ""), device.library, device.library_version)
-            for rank, device in enumerate(self._devices)
-        ]
-        creation = {**self._reference, "ranks": ranks, "running": running}
-        return await self._wiring.peers.tccl().CreateCommunicator(
-            to_message(creation, tccl_pb2.CreateCommunicatorRequest)
-        )
+            yield
+        except UnavailableError as error:
+            self._lose([node], str(error))
+        except UniOrchError as error:
+            if node in self._waited_for():
+                raise
+            for device in self.crew.standbys:
+                if device.node == node:
+                    self._note(Failure(f"node '{node}': {error}", transient=True, device=device.id))
 
     async def _send_directives(self) -> None:
-        """Rank 0 passes them on. A script's ranks must each be told. A lost agent is for :meth:`_follow` to report."""
+        """Rank 0 passes them on. A script's ranks must each be told. A lost agent is for its feed to report."""
+        nodes = nodes_of(self.members)
         while True:
             await self._directed.wait()
             self._directed.clear()
             request = to_message({**self._reference, "directive": self._directive}, hal_pb2.DirectWorkersRequest)
             try:
-                for node in self._nodes[:1] if self._training else self._nodes:
+                for node in nodes[:1] if self._training else nodes:
                     await self._wiring.fleet.last_agent(node).DirectWorkers(request)
             except UniOrchError:
-                await asyncio.sleep(0.5)
+                await asyncio.sleep(0.1)
                 self._directed.set()
 
-    async def _follow(self, node: str) -> None:
-        source = f"{self._request.job_id}/{self._request.attempt}/{node}"
-        stored = self._wiring.jobs.store.cursor(self._entry.status.id, source)
-        request, agent = hal_pb2.WatchWorkersRequest(**self._reference), self._wiring.fleet.last_agent(node)
-        broken_at = None
-        while node not in self._exits:
-            opened_at = time.monotonic()
-            try:
-                async for batch in agent.WatchWorkers(request):
-                    before = batch.last_sequence - len(batch.events)
-                    if (missed := before - max(stored, request.after_sequence)) > 0:
-                        notice = f"{missed:,} lines and steps were lost while the head was away"
-                        self._wiring.jobs.append(self._entry, [LogLine(node, notice, from_agent=True)])
-                    known = max(0, stored - before)
-                    self._take(node, list(map(event_from_message, batch.events)), known, (source, batch.last_sequence))
-                    request.after_sequence = batch.last_sequence
-            except NotFoundError:
-                raise UnavailableError(f"the agent of node '{node}' was restarted, which ended its workers") from None
-            except UnavailableError:
-                if broken_at is None or time.monotonic() - opened_at > RECONNECT_SECONDS:
-                    broken_at = time.monotonic()
-                if time.monotonic() - broken_at > RECONNECT_SECONDS:
-                    raise
-                await asyncio.sleep(0.25)
+    def _waited_for(self) -> set[str]:
+        return {node for device, node in self._needed.items() if device not in self._ended}
 
-    def _take(self, node: str, events: Sequence[Any], known: int, cursor: tuple[str, int]) -> None:
-        """An earlier head has stored the first ``known``."""
-        for index, event in enumerate(events):
-            if isinstance(event, Failure):
-                self._fail(event)
-            elif isinstance(event, Exited):
-                self._exits[node] = event.status
-                if event.status:
-                    message = f"the workers on node '{node}' ended with status {event.status}"
-                    self._fail(Failure(message, secondary=True, transient=True))
-                if len(self._exits) == len(self._nodes):
-                    self._over.set()
-            elif index >= known or isinstance(event, Worker | StepReport | Saved):
-                self._note(event)
-        news = [event for event in events[known:] if isinstance(event, StepReport | Saved | LogLine)]
-        self._wiring.jobs.append(self._entry, news, cursor)
+    def _take(self, node: str, event: object) -> None:
+        if isinstance(event, Failure) and (not event.device or event.device in self._needed):
+            self._fail(event)
+            return
+        if isinstance(event, Exited):
+            own = {device for device, at in self._needed.items() if at == node} - self._ended
+            if own and event.status:
+                message = f"the workers on node '{node}' ended with status {event.status}"
+                self._fail(Failure(message, secondary=True, transient=True))
+            self._ended |= own
+        elif isinstance(event, WorkerEnded) and event.device in self._needed:
+            self._ended.add(event.device)
+            if event.status:
+                self._failed.add(event.device)
+                self._over.set()
+        elif isinstance(event, Training):
+            self._began = True
+            self._needed = {device.id: device.node for device in self._plan.devices}
+        elif isinstance(event, Paused):
+            self._paused = True
+            self._over.set()
+        if self._ended >= self._plan.ranks.keys():
+            self._over.set()
+        self._note(event)
 
     def _fail(self, failure: Failure) -> None:
         self._failures.append(failure)
-        asyncio.get_running_loop().call_later(REPORT_SECONDS, self._over.set)
+        if not failure.secondary:
+            self._failed |= {failure.device} - {""}
+            self._over.set()
+        elif len(self._failures) == 1 and not self._over.is_set():
+            self._spawn(self._watchers, self._find_cause())
 
-    async def _watch_health(self, forgotten: bool) -> None:
-        """The job trains on while the TCCL service is away, and the service learns of it again when it is back."""
-        while True:
-            with suppress(UnavailableError, NotFoundError):
-                if forgotten:
-                    await self._communicator(running=self._entry.state is JobState.RUNNING)
-                async for health in self._wiring.peers.tccl().WatchHealth(tccl_pb2.CommunicatorRef(**self._reference)):
-                    if silent := await self._confirmed(health):
-                        names = ", ".join(f"rank {rank} ({self._devices[rank].id})" for rank in silent[:8])
-                        message = f"{names} sent no heartbeat for {health.deadline_seconds:g} s; check that node"
-                        self._failures.append(Failure(message, transient=True))
-                        self._over.set()
-                        return
-            forgotten = True
-            await asyncio.sleep(1)
-
-    async def _confirmed(self, health: tccl_pb2.Health) -> list[int]:
-        """Heartbeats come by way of the gateway. Ranks that their own agent still hears are not stalled."""
-        heard, reference = set[int](), tccl_pb2.CommunicatorRef(**self._reference)
-
-        async def ask(node: str) -> None:
-            with suppress(UniOrchError):
-                silence = await self._wiring.fleet.last_agent(node).GetSilence(reference, RECONNECT_SECONDS)
-                pairs = zip(silence.ranks, silence.seconds, strict=True)
-                heard.update(rank for rank, seconds in pairs if seconds < health.deadline_seconds / 2)
-
-        stalled = [rank for rank in health.stalled_ranks if self._devices[rank].node not in self._exits]
-        await asyncio.gather(*map(ask, {self._devices[rank].node for rank in stalled}))
-        if heard:
-            report = tccl_pb2.ReportHeartbeatsRequest(**self._reference, ranks=heard)
-            await self._wiring.peers.tccl().ReportHeartbeats(report)
-        return [rank for rank in stalled if rank not in heard]
-
-    async def _guarded(self, work: Coroutine[Any, Any, None]) -> None:
-        try:
-            await work
-        except Exception as error:
-            self._failures.append(failure_of(error))
+    def _lose(self, nodes: list[str], why: str = "its agent does not answer") -> None:
+        self._lost.update(nodes)
+        self._losses.update(nodes)
+        for node in nodes:
+            self._wiring.fleet.suspect(node)
+        if needed := sorted(self._waited_for() & set(nodes)):
+            self._failures.append(Failure(f"node '{needed[0]}' was lost: {why}", transient=True))
             self._over.set()
 
-    async def _stop(self) -> list[str]:
-        """Returns the nodes that do not answer. Their keepers, or the loss of their peers, end those workers."""
+    async def _find_cause(self) -> None:
+        """A collective has failed. Unless a worker or an agent turns out to be dead, the network is cut."""
+        deadline = time.monotonic() + REPORT_SECONDS
+        self._lose(await self._health.unanswering(self._waited_for()))
+        await asyncio.sleep(deadline - time.monotonic())
+        # A rank that cannot reach the store knows of no other, and so blames none.
+        blaming = [each if each.blamed or self._began else replace(each, blamed=(0,)) for each in self._failures]
+        self._cut = cut_off_nodes(self.members, self._plan.mirrors, blaming)
+        if self._cut:
+            names = ", ".join(f"'{node}'" for node in sorted(self._cut)[:8])
+            message = f"the link to node {names} is cut ({self._failures[0].message})"
+            self._failures.append(Failure(message, transient=True))
+        self._over.set()
 
-        request = hal_pb2.StopWorkersRequest(**self._reference)
+    async def _watch_nodes(self) -> None:
+        while True:
+            self._lose(await self._health.wait_for_loss(lambda: set(self.nodes) - self._lost))
 
-        async def lost(node: str) -> bool:
-            seconds = CALL_SECONDS if self._wiring.fleet.is_up(node) else 2 * RECONNECT_SECONDS
-            try:
-                await self._wiring.fleet.last_agent(node).StopWorkers(request, seconds)
-            except UnavailableError:
-                self._wiring.fleet.suspect(node)
-                return node not in self._exits
-            except UniOrchError as error:
-                log.warning("job %s: %s", self._request.job_id, error)
-            return False
-
-        losses = await asyncio.gather(*map(lost, self._nodes))
-        with suppress(UniOrchError):
-            if self._training:
-                await self._wiring.peers.tccl().DeleteCommunicator(tccl_pb2.CommunicatorRef(**self._reference), 5)
-        return [node for node, is_lost in zip(self._nodes, losses, strict=True) if is_lost]
+    async def _watch_ranks(self, forgotten: bool) -> None:
+        silent, seconds = await self._health.wait_for_stall(
+            self._launcher, self._ended, lambda: self._began, forgotten=forgotten
+        )
+        devices = [self.members[rank] for rank in silent]
+        self._lose(await self._health.unanswering(nodes_of(devices), ANSWER_SECONDS / 2))
+        for rank, device in zip(silent, devices, strict=True):
+            message = f"rank {rank} ({device.id}) sent no heartbeat for {seconds:g} s; check that node"
+            self._take(device.node, Failure(message, transient=True, device=device.id))

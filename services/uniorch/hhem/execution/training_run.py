@@ -1,141 +1,342 @@
-"""The run of a training job: its attempts, and the steering of each by what the workers report."""
+"""The run of a training job: its attempts, and what leads from each to the next."""
 
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
+from collections.abc import Coroutine
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from uniorch.core.errors import UniOrchError
-from uniorch.core.job import Job
 from uniorch.core.plan import Plan
 from uniorch.core.status import Worker
-from uniorch.core.worker_protocol import Directive, Saved, StepReport, Training
+from uniorch.core.worker_protocol import Directive, Failure, Saved, StandbyReady, StepReport, Training, WorkerEnded
 from uniorch.hhem.cost.model import CostModel
-from uniorch.hhem.execution.replan import repays, repriced, seconds_saved_per_step
-from uniorch.hhem.execution.run import RESTART_SECONDS, Run
-from uniorch.hhem.execution.supervisor import ADOPT_SECONDS, Outcome, Wiring
-from uniorch.hhem.rebalance.balancer import Balancer
+from uniorch.hhem.execution.account import Account, say
+from uniorch.hhem.execution.launcher import Crew
+from uniorch.hhem.execution.plans import Planned, node_of
+from uniorch.hhem.execution.regrouping import TICK_SECONDS, Regrouping, review
+from uniorch.hhem.execution.run import LAST_LINES_SECONDS, Run
+from uniorch.hhem.execution.steering import Steering
+from uniorch.hhem.execution.supervisor import Supervisor
+from uniorch.hhem.execution.wiring import Outcome, Wiring, failure_of, retry_while
 from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.state.store import StoreError
+from uniorch.hhem.state.transitions import JobState
 from uniorch.rpc.tasks import in_background
 
-STEER_SECONDS = 0.1
-LEARN_SECONDS = 60.0
+# An attempt's last events may come this long after the next has begun.
+LATE_SECONDS = 10.0
+
+log = logging.getLogger(__name__)
 
 
 class TrainingRun(Run):
     """The run of a training job, which plans for its devices and keeps adjusting.
 
-    Each move of layers ends one attempt, and the next resumes.
+    In place, a failure or a move ends an attempt, and the next takes its workers over. Otherwise a move saves and
+    starts all workers anew, and a failure ends the run.
     """
 
     def __init__(self, wiring: Wiring, entry: Entry, *, adopted: bool = False) -> None:
         super().__init__(wiring, entry, adopted=adopted)
-        self._balancer: Balancer | None = None
-        self._next: Balancer | None = None
-        self._stepped, self._lengths_changed = asyncio.Event(), asyncio.Event()
+        self.regrouping, self._account = Regrouping(wiring, entry), Account(wiring.jobs, entry)
+        self._roster = self.regrouping.roster
+        self._move: Planned | None = None
+        self._training = asyncio.Event()
+        # The causes of the failures since the last step.
+        self._fruitless: list[str] = []
+        self._retiring: set[asyncio.Task[None]] = set()
+        if adopted and entry.status.plan:
+            self.in_place = entry.status.in_place or self._changes_in_place(entry.status.plan)
 
     async def run(self) -> Outcome:
-        if self.adopted:
-            assert self.entry.status.plan is not None
-            outcome = await self._attempt(self.entry.status.plan, adopt=True)
-        else:
-            self._next, outcome = Balancer(*await self._unless_stopped(self._plan(self._job, self._nodes()))), None
-        while self._next and (not outcome or (outcome.complete and self._can_move_to(self._next.plan))):
-            self._balancer, self._next = self._next, None
-            self._next_attempt(self._balancer.plan)
-            outcome = await self._attempt(self._balancer.plan)
-        assert outcome is not None
-        self.entry.at_checkpoint = outcome.complete
-        return Outcome(outcome.failure, outcome.complete and self._done)
+        try:
+            try:
+                async with in_background(self.regrouping.watch_cuts()):
+                    outcome = await self._attempts()
+            except Exception as error:
+                if not self._supervisors:
+                    raise
+                outcome = Outcome(failure_of(error))
+            await self._end_workers()
+        finally:
+            for task in self._retiring:
+                task.cancel()
+            await asyncio.gather(
+                *self._retiring, *(each.close() for each in self._supervisors.values()), return_exceptions=True
+            )
+        self.entry.at_checkpoint, done = outcome.complete, outcome.complete and self._done
+        if not done and not self.entry.record.cancelled and (outcome.failure or self.stopping):
+            self._account.interrupted(
+                outcome.failure.message if outcome.failure else self.stopping, planned=not outcome.failure
+            )
+        return Outcome(outcome.failure, done)
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return tuple(device for device in self.entry.status.devices if device not in self.regrouping.releasing)
+
+    @property
+    def move_seconds(self) -> float:
+        plan = self.entry.status.plan
+        return self._plans.move_seconds(plan) if self.in_place and plan else super().move_seconds
+
+    def resize(self, devices: set[str], reason: str) -> None:
+        """Of the devices that it holds, the job goes on with these. One that cannot in time is stopped instead."""
+        regrouping, released = self.regrouping, set(self.devices) - devices
+        regrouping.releasing, regrouping.why_releasing = set(self.entry.status.devices) - devices, reason
+        regrouping.missing -= devices
+        regrouping.changed.set()
+
+        def enforce() -> None:
+            if released & regrouping.releasing and not self.stopping and not self.ended:
+                self.stop(reason)
+
+        if released:
+            self.entry.note(preemptions=self.entry.status.preemptions + 1)
+            asyncio.get_running_loop().call_later(self._grace_seconds if devices and self._has_state else 0, enforce)
+
+    def expects(self, attempt: int, node: str | None) -> bool:
+        """A node may be an attempt behind while the next is on its way to it."""
+        supervisor, newest = self._supervisors.get(""), self.entry.status.attempt
+        if not self.in_place or supervisor is None or node is None:
+            return attempt == newest or (self.in_place and attempt < newest)
+        return attempt <= newest and node in set(map(node_of, self._roster.busy))
 
     @property
     def _done(self) -> bool:
         return 0 < self.entry.status.steps <= self.entry.status.step
 
     @property
-    def _move_seconds(self) -> float:
-        """The time of a restart. Saving and loading a checkpoint is taken to cost as much again as half a start."""
-        return 1.5 * (self.start_seconds or RESTART_SECONDS)
+    def _has_state(self) -> bool:
+        return super()._has_state or (self.in_place and self.entry.status.in_place and bool(self.entry.status.step))
 
-    def _can_move_to(self, plan: Plan) -> bool:
-        """Devices that the present plan leaves idle may have gone to another job meanwhile."""
-        return not self.stopping and not self._done and plan.ranks.keys() <= set(self.entry.status.devices)
+    def _changes_in_place(self, plan: Plan) -> bool:
+        """A single worker has no mirror, but can hand its state to one that joins."""
+        return plan.recovery == "peers" or (len(plan.devices) == 1 and self._job.recovery == "peers")
 
-    def _move_to(self, plan: Plan, cost: CostModel) -> None:
-        self._next = Balancer(plan, cost)
-        self._ask_to_stop(self._supervisors[""])
+    async def _attempts(self) -> Outcome:
+        if self.adopted:
+            outcome, steering = await self._adopt()
+        else:
+            planned = await self._unless_stopped(self._plans.search(self._nodes()))
+            outcome, steering = await self._attempt(planned, None)
+        while True:
+            move, self._move = self._move, None
+            if outcome.complete and move and not (self.in_place or self.stopping or self._done):
+                if not move.plan.ranks.keys() <= set(self.devices):  # Idle ones may have gone to another job.
+                    return outcome
+                self._account.interrupted(move.reason, planned=True)
+                say(self._wiring.jobs, self.entry, move.reason)
+                await self._end_workers()
+                outcome, steering = await self._attempt(move, None)
+                continue
+            following = await self._after(outcome, steering, move) if self.in_place else outcome
+            if isinstance(following, Outcome):
+                return following
+            outcome, steering = await self._attempt(following, self._supervisors[""])
 
-    @property
-    def _steerable(self) -> bool:
-        """Whether there are workers that have not been asked to stop, which a new directive would undo."""
-        return bool(self._supervisors) and not self.stopping and self._next is None
+    async def _after(self, outcome: Outcome, steering: Steering, move: Planned | None) -> Planned | Outcome:
+        """The plan of the next attempt in place, or else the run's outcome."""
+        status, failure, regrouping = self.entry.status, outcome.failure, self.regrouping
+        if self.aborted or outcome.complete or (failure and not failure.transient):
+            return outcome
+        if failure and status.saved_step == status.step > 0 and (self._done or self.stopping):
+            return Outcome(complete=True)
+        regrouping.take_losses(outcome, [device.id for device in self._supervisors[""].members])
+        if failure:
+            if not self._roster.holders or not (status.in_place or steering.plan.recovery == "peers"):
+                return outcome
+            if self.entry.record.consecutive_failures > self._job.scheduling.retries:
+                return outcome
+            self._fruitless.append(failure.message)
+            if (more := len(self._fruitless) - 1) > self._job.scheduling.retries:
+                message = f"{self._fruitless[0]} (then {more} more attempts failed; the last: {failure.message})"
+                return Outcome(Failure(message))
+            self._account.failed(failure.message)
+            self._explain(f"recovering, since {failure.message}")
+        elif move and regrouping.can_move_to(move.plan):
+            self._account.interrupted(move.reason, planned=True)
+            say(self._wiring.jobs, self.entry, move.reason)
+            return move
+        else:
+            self._account.interrupted("it paused for a change that is no longer due", planned=True)
+        present = await steering.present()
+        return await regrouping.quick_plan(present) or await self._wait_for_devices(present)
 
-    async def _attempt(self, plan: Plan, *, adopt: bool = False) -> Outcome:
-        async with in_background(self._steer(plan), self._follow_lengths(plan, self._job)):
-            outcome = await self._run_workers(plan, self._note, adopt=adopt)
-        if self._balancer:
-            self._learn_from(self._balancer)
-        return outcome
+    async def _wait_for_devices(self, present: Planned) -> Planned | Outcome:
+        regrouping, notice = self.regrouping, "its other workers cannot hold the model, and wait for a replacement"
+        self._explain(notice)
+        say(self._wiring.jobs, self.entry, notice)
+        self._wiring.jobs.advance(self.entry, state=JobState.STARTING, leavers=tuple(sorted(self._roster.holders)))
+        self.waiting, tried = True, None
+        self._wiring.fleet.on_change()
+        try:
+            while self._roster.holders and not self.stopping:
+                regrouping.changed.clear()
+                regrouping.give_back(self._supervisors[""].take_losses())
+                if tried != (tried := (regrouping.usable, review())):
+                    if planned := await regrouping.quick_plan(present) or await regrouping.searched_plan():
+                        return planned
+                with suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(regrouping.changed.wait(), TICK_SECONDS)
+            return Outcome()
+        finally:
+            self.waiting = False
 
-    def _learn_from(self, balancer: Balancer) -> None:
-        """Compiled layers are faster than the chip's factors should tell other jobs."""
-        if not self._job.compile:
-            self._wiring.cost_models.factors.learn(balancer.learnt(time.time()))
+    async def _adopt(self) -> tuple[Outcome, Steering]:
+        status, plan = self.entry.status, self.entry.status.plan
+        assert plan is not None
+        held, ranks = set(status.devices), plan.ranks.keys()
+        leavers = [device for name in status.leavers if name not in ranks for device in self._plans.devices([name])]
+        crew = Crew(status.in_place, tuple(leavers), self._plans.devices(held & set(status.standbys)))
+        self._roster.holders = held & {*ranks, *status.leavers}
+        self._roster.hire(crew.standbys)
+        if ranks <= held:
+            return await self._supervise(plan, None, crew, adopt=True)
+        self._supervisor(plan, crew, lambda event: None)  # The job waited for devices, and goes on doing so.
+        self.regrouping.missing = ranks - held
+        return Outcome(paused=True), self._steering(plan, None)
 
-    async def _steer(self, plan: Plan) -> None:
-        """Acts on the newest steps, but not more often than would keep this process busy."""
-        if self._balancer is None:
-            await self._wiring.fleet.wait_until_up({device.node for device in plan.devices}, ADOPT_SECONDS)
-            cost = await self._wiring.cost_models.cost(self._job, self._nodes())
-            self._balancer = self._balancer or Balancer(plan, cost.with_sharding(plan.sharding))
-        learnt_at = time.monotonic()
-        while self._next is None:
-            await self._stepped.wait()
-            self._stepped.clear()
-            if not self._steerable:
-                return
-            balancer = self._balancer
-            if directive := balancer.directive():
-                self._supervisors[""].direct(directive)
-            if move := balancer.better_cut(self._job.steps - self.entry.status.step, self._move_seconds, time.time()):
-                self._move_to(*move)
-            if time.monotonic() - learnt_at > LEARN_SECONDS:
-                self._learn_from(balancer)
-                learnt_at = time.monotonic()
-            await asyncio.sleep(STEER_SECONDS)
+    async def _attempt(self, planned: Planned, before: Supervisor | None) -> tuple[Outcome, Steering]:
+        """It takes over the workers of the attempt ``before``, if there is one."""
+        plan = planned.plan
+        if before:
+            crew = self.regrouping.crew(plan, before)
+            if plan.recovery != "peers" and plan.recovery_choice:
+                say(self._wiring.jobs, self.entry, f"for now its state is kept once: {plan.recovery_choice.reason}")
+        else:
+            crew, self.in_place = Crew(), self._changes_in_place(plan)
+            self._roster.holders = set(plan.ranks)
+            self.regrouping.aim(planned._replace(reason=""))
 
-    async def _follow_lengths(self, plan: Plan, planned: Job) -> None:
-        """Predicts with the lengths that the workers report, and plans again if the job was ``planned`` with none."""
-        await self._lengths_changed.wait()
-        self._lengths_changed.clear()
-        with suppress(UniOrchError):  # The present plan still works.
-            cost = await self._cost(self._job, self._nodes())
-            if not self._steerable:
-                return
-            plan = repriced(plan, cost)
-            self._balancer = Balancer(plan, cost.with_sharding(plan.sharding))
-            self.entry.note(plan=plan)
-            self._supervisors[""].direct(Directive(predicted_step_seconds=plan.step_seconds))
-            if planned.lengths or not plan.adaptive:
-                return
-            other, cost = await self._plan(self._job, self._nodes())
-            saved_seconds = await asyncio.to_thread(seconds_saved_per_step, plan, other, cost)
-            steps_left = self._job.steps - self.entry.status.step
-            if self._steerable and self._can_move_to(other) and repays(saved_seconds, steps_left, self._move_seconds):
-                self._move_to(other, cost)
+        async def store() -> None:
+            self._next_attempt(plan, crew)
 
-    def _note(self, event: object) -> None:
-        if isinstance(event, Worker):
+        await retry_while(self.entry, StoreError, store)
+        return await self._supervise(plan, planned.cost, crew, before=before)
+
+    async def _supervise(
+        self, plan: Plan, cost: CostModel | None, crew: Crew, *, adopt: bool = False, before: Supervisor | None = None
+    ) -> tuple[Outcome, Steering]:
+        self._training.clear()
+        if adopt and self.entry.state is JobState.RUNNING:
+            self._training.set()
+        steering = self._steering(plan, cost)
+        supervisor = self._supervisor(plan, crew, partial(self._note, self.entry.status.attempt, steering))
+        supervisor.begin(adopt=adopt)
+        if before:
+            self._retiring.add(task := asyncio.ensure_future(self._retire(before, supervisor)))
+            task.add_done_callback(self._retiring.discard)
+        work = [steering.follow_steps(), steering.follow_lengths()]
+        if self.in_place:
+            work.append(self._regroup(supervisor, steering))
+        async with in_background(*map(_logged, work)):
+            outcome = await supervisor.outcome()
+        steering.learn()
+        return outcome, steering
+
+    def _steering(self, plan: Plan, cost: CostModel | None) -> Steering:
+        return Steering(self._wiring, self.entry, plan, cost, self._direct, self._propose, lambda: self.move_seconds)
+
+    async def _retire(self, old: Supervisor, new: Supervisor) -> None:
+        """The nodes that the next attempt leaves out would never hear of it."""
+        await asyncio.gather(old.stop(set(old.nodes) - set(new.nodes)), old.close(LATE_SECONDS))
+
+    async def _end_workers(self) -> None:
+        supervisor = self._supervisors[""]
+        await supervisor.stop()
+        await supervisor.close(LAST_LINES_SECONDS)
+        if self._retiring:
+            await asyncio.wait(self._retiring, timeout=LATE_SECONDS)
+        self._roster.forget(self._roster.busy)
+        del self._supervisors[""]
+
+    async def _regroup(self, supervisor: Supervisor, steering: Steering) -> None:
+        await self._training.wait()
+        if move := await self.regrouping.next_move(supervisor, steering):
+            self._move_to(move)
+        elif not self.stopping:
+            self.stop(self.regrouping.why_releasing)
+
+    def _direct(self, directive: Directive) -> None:
+        """Not once the workers have been asked to stop or pause, which a new directive would undo."""
+        if not self.stopping and self._move is None:
+            self._supervisors[""].direct(directive)
+
+    def _propose(self, move: Planned) -> None:
+        plan = self.entry.status.plan
+        if not self.in_place:
+            self._move_to(move)
+        elif plan and not self.regrouping.growing(plan):
+            self.regrouping.aim(move)
+
+    def _move_to(self, move: Planned) -> None:
+        if self._move is None and not self._done and move.plan.ranks.keys() <= set(self.entry.status.devices):
+            self._direct(Directive(pause=True) if self.in_place else Directive(stop=True, restart=True))
+            self._move = move
+
+    def _explain(self, reason: str) -> None:
+        if not self.stopping:
+            self.entry.note(reason=reason)
+
+    def _note(self, attempt: int, steering: Steering, event: object) -> None:
+        entry, roster = self.entry, self._roster
+        if isinstance(event, Saved):
+            self._saved(event.step)
+        elif attempt != entry.status.attempt:
+            return
+        elif isinstance(event, Worker) and event.device in steering.plan.ranks:
             self._add_worker(event)
         elif isinstance(event, Training):
-            if self._wiring.jobs.learn_lengths(self.entry, event.lengths):
-                self._lengths_changed.set()
-            self._now_running(step=event.step, saved_step=event.step)
+            self._began(event, steering)
         elif isinstance(event, StepReport):
-            self.entry.note(step=event.step)
-            if self._balancer and not event.traced:
-                self._balancer.observe(event)
-                self._stepped.set()
-        elif isinstance(event, Saved):
-            self._saved(event.step)
+            self._stepped(event)
+            steering.observe(event)
+        elif isinstance(event, StandbyReady) and event.device in roster.starting:
+            roster.starting.remove(event.device)
+            roster.ready.add(event.device)
+            self.regrouping.changed.set()
+        elif isinstance(event, Failure) and event.device in roster.starting | roster.ready:
+            say(self._wiring.jobs, entry, f"the standby on {event.device} failed: {event.message}")
+            self.regrouping.failed([event.device], standby=True)
+        elif isinstance(event, WorkerEnded):
+            roster.forget([event.device])
+            self.regrouping.changed.set()
+
+    def _began(self, event: Training, steering: Steering) -> None:
+        entry, in_place = self.entry, self.entry.status.in_place
+        if self._wiring.jobs.learn_lengths(entry, event.lengths):
+            steering.lengths_changed.set()
+        if entry.state is not JobState.RUNNING:
+            self._account.resumed(event, steering.plan, in_place=in_place)
+            saved_step = max(event.saved_step, entry.status.saved_step) if event.source == "peers" else event.step
+            if event.source != "peers" and in_place and entry.status.started_at:
+                entry.record = replace(entry.record, consecutive_failures=entry.record.consecutive_failures + 1)
+            self._explain("")
+            self._now_running(step=event.step, saved_step=saved_step, leavers=())
+        self._roster.settle(steering.plan, time.monotonic())
+        self._training.set()
+
+    def _stepped(self, report: StepReport) -> None:
+        """Only a step that the job never reached before makes up for a return to its checkpoint."""
+        entry = self.entry
+        entry.note(step=report.step)
+        self._account.stepped(report)
+        self._roster.steps += 1
+        self._fruitless.clear()
+        if report.step > entry.furthest_step:
+            entry.furthest_step = report.step
+            if self.in_place and entry.record.consecutive_failures:
+                self._wiring.jobs.advance(entry, {"consecutive_failures": 0}, announce=False)
+
+
+async def _logged(work: Coroutine[Any, Any, None]) -> None:
+    try:
+        await work
+    except Exception:
+        log.exception("a job is no longer steered, through a fault in the head")

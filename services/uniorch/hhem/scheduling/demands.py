@@ -11,8 +11,9 @@ from uniorch.core.errors import UniOrchError
 from uniorch.core.job import Job
 from uniorch.core.scheduling import Demand
 from uniorch.core.worker_protocol import Failure
-from uniorch.hhem.execution.run import PlanningError, Run
-from uniorch.hhem.execution.supervisor import Outcome, Wiring
+from uniorch.hhem.execution.plans import PlanningError
+from uniorch.hhem.execution.run import Run
+from uniorch.hhem.execution.wiring import Outcome, Wiring
 from uniorch.hhem.scheduling.admission import Admission, covers
 from uniorch.hhem.scheduling.device_kinds import DeviceKinds
 from uniorch.hhem.scheduling.snapshot import GROWTH_PER_FAILURE, demand_of
@@ -69,12 +70,18 @@ class Demands:
         return found
 
     def of(
-        self, needs: Mapping[Entry, Needs], runs: Mapping[str, Run], kinds: DeviceKinds, usable: set[str]
+        self,
+        needs: Mapping[Entry, Needs],
+        runs: Mapping[str, Run],
+        kinds: DeviceKinds,
+        usable: set[str],
+        short: Collection[str],
     ) -> list[Demand]:
+        """A job that is being stopped, or is ``short`` of devices, shows as one that waits."""
         demands = []
         for entry, own in needs.items():
             run = runs.get(entry.status.id)
-            held = entry.status.devices if run and not run.stopping else ()
+            held = run.devices if run and not run.stopping else ()
             if entry.record.cancelled or entry.status.ended or not usable.issuperset(held):
                 continue
             if entry.retry_at > time.time():
@@ -84,7 +91,8 @@ class Demands:
                 self._jobs.explain(entry, f"its layout names {absent}, whose node is down, drained or busy draining")
             else:
                 entry.fallback = entry.fallback if usable.issuperset(entry.fallback) else ()
-                demands.append(demand_of(entry, own, kinds, held, run.start_seconds if run else 0.0))
+                held = () if entry.status.id in short else held
+                demands.append(demand_of(entry, own, kinds, held, run.move_seconds if run else 0.0))
         return demands
 
     async def after_planning_failure(self, entry: Entry, error: PlanningError) -> Outcome:

@@ -7,23 +7,26 @@ import logging
 import time
 from collections.abc import Collection, Coroutine, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from uniorch.core.errors import LimitError, UniOrchError
 from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.job import Job
 from uniorch.core.scheduling import Decision, Demand, Policy, Snapshot
+from uniorch.core.status import JobStatus
+from uniorch.hhem.execution.account import say
 from uniorch.hhem.execution.lifecycle import OUT_OF_TIME, transition_after
 from uniorch.hhem.execution.local_sgd import LocalSgdRun
-from uniorch.hhem.execution.run import PlanningError, Run, ScriptRun, StoppedError
-from uniorch.hhem.execution.supervisor import Outcome, Wiring, failure_of
+from uniorch.hhem.execution.plans import PlanningError
+from uniorch.hhem.execution.run import Run, ScriptRun, StoppedError
 from uniorch.hhem.execution.training_run import TrainingRun
+from uniorch.hhem.execution.wiring import Outcome, Wiring, failure_of
 from uniorch.hhem.scheduling.admission import Admission
 from uniorch.hhem.scheduling.decision import decide
 from uniorch.hhem.scheduling.demands import Demands, usable_devices
 from uniorch.hhem.scheduling.device_kinds import DeviceKinds
-from uniorch.hhem.scheduling.snapshot import FreeDevices, kept_without_restart
+from uniorch.hhem.scheduling.resizing import Resizer
+from uniorch.hhem.scheduling.snapshot import FreeDevices, is_preemptible, kept_without_restart
 from uniorch.hhem.scheduling.throughputs import Needs
 from uniorch.hhem.state.jobs import Entry, known_steps
 from uniorch.hhem.state.store import StoreError
@@ -51,6 +54,7 @@ class Scheduler:
         self._wiring, self._jobs, self._admission = wiring, wiring.jobs, admission
         self._demands = Demands(wiring, admission)
         self.runs: dict[str, Run] = {}
+        self._resizer = Resizer(wiring, self.runs)
         self._tasks: set[asyncio.Task[None]] = set()
         self._woken, self._urgent = asyncio.Event(), asyncio.Event()
         self._memory: object = None
@@ -62,9 +66,9 @@ class Scheduler:
         if urgent:
             self._urgent.set()
 
-    def is_current(self, part_id: str, attempt: int) -> bool:
+    def is_current(self, part_id: str, attempt: int, node: str | None = None) -> bool:
         run = self.runs.get(part_id.partition(".")[0])
-        return run is not None and run.entry.status.attempt == attempt
+        return run is not None and run.expects(attempt, node)
 
     def adopt(self) -> None:
         """Takes over what an earlier head left running. A round of copies is not taken over, but done again."""
@@ -85,8 +89,18 @@ class Scheduler:
             run.stop("it was cancelled", force=force)
         else:
             self._jobs.update(entry, {"cancelled": True}, state=JobState.CANCELLED, reason="", ended_at=time.time())
-            self._keep(asyncio.to_thread(_mark_output, entry, JobState.CANCELLED, ""))
+            self._keep(asyncio.to_thread(self._mark_output, entry, entry.status))
         self.wake()
+
+    def evict(self, node: str) -> None:
+        """The preemptible jobs leave the node: in place where they can, and else by way of a checkpoint."""
+        for run in self.runs.values():
+            staying = {device for device in run.devices if not device.startswith(f"{node}/")}
+            if is_preemptible(run.entry) and len(staying) < len(run.devices):
+                if isinstance(run, TrainingRun) and run.in_place and staying and not run.stopping:
+                    run.resize(staying, f"node '{node}' is drained")
+                else:
+                    run.stop(run.stopping or f"node '{node}' is drained")
 
     async def run(self) -> None:
         try:
@@ -137,20 +151,26 @@ class Scheduler:
         if kinds is not self._admission.kinds:
             return self.wake()
         usable = usable_devices(ready, needs, self.runs, kinds)
-        demands = self._demands.of(needs, self.runs, kinds, usable)
+        short = self._resizer.top_up(needs, kinds, usable)
+        usable -= self._resizer.protected()
+        demands = self._demands.of(needs, self.runs, kinds, usable, short)
         snapshot = Snapshot(
             time.time(), kinds.allocation(usable), tuple(demands), self._wiring.teams.quotas, kinds.chips, self._memory
         )
-        self._review_at = min(self._review_at, self._demands.changes_at)
-        shown = {demand.id: self.runs.get(demand.id) for demand in demands}
+        self._review_at = min(self._review_at, self._demands.changes_at, self._resizer.changes_at)
+        shown = {demand.id: self._holding(demand.id) for demand in demands}
         decision = await asyncio.to_thread(decide, self.policy, snapshot)
         self._memory = decision.memory
         if decision.review_seconds is not None:
             self._review_at = min(self._review_at, snapshot.now_seconds + decision.review_seconds)
         current = [
-            each for each in demands if each.id in self._jobs.entries and self.runs.get(each.id) is shown[each.id]
+            each for each in demands if each.id in self._jobs.entries and self._holding(each.id) == shown[each.id]
         ]
         self._apply(decision, current, needs, kinds, usable)
+
+    def _holding(self, job_id: str) -> tuple[Run, tuple[str, ...]] | None:
+        """A decision for a job stands only while this is what it was."""
+        return (run, run.devices) if (run := self.runs.get(job_id)) else None
 
     def _apply(
         self,
@@ -160,24 +180,28 @@ class Scheduler:
         kinds: DeviceKinds,
         usable: set[str],
     ) -> None:
-        for demand in demands:
-            run, target = self.runs.get(demand.id), decision.allocations.get(demand.id)
-            if not run or run.stopping or (target == demand.held and demand.id not in decision.forked):
-                continue
-            if target is None:
-                run.stop(f"preempted: {decision.reasons[demand.id]}")
-            elif demand.id in decision.forked and not run.entry.record.forked:
-                run.stop("it is forked into a copy on each node")
-            elif kept := kept_without_restart(run.entry, target, kinds):
-                if kept != run.entry.status.devices:
-                    self._jobs.update(run.entry, announce=False, devices=kept)
-            else:
-                run.stop(f"it moves from {sum(demand.held.values())} to {sum(target.values())} devices")
         held = {device for run in self.runs.values() for device in run.entry.status.devices}
         spoken_for = {device for each in needs.values() for device in each.pinned}
         free = FreeDevices(
             (d for d in kinds.devices.values() if d.id in usable and d.id not in held), kinds, spoken_for
         )
+        for demand in demands:
+            run, target = self.runs.get(demand.id), decision.allocations.get(demand.id)
+            if not run or run.stopping or (target == demand.held and demand.id not in decision.forked):
+                continue
+            if target is None:
+                if demand.held:
+                    run.stop(f"preempted: {decision.reasons[demand.id]}")
+            elif demand.id in decision.forked and not run.entry.record.forked:
+                run.stop("it is forked into a copy on each node")
+            elif isinstance(run, TrainingRun) and run.in_place:
+                self._resizer.resize(run, target, free, needs[run.entry], kinds)
+            elif kept := kept_without_restart(run.entry, target, kinds):
+                if kept != run.entry.status.devices:
+                    self._jobs.update(run.entry, announce=False, devices=kept)
+                    self.wake()
+            else:
+                run.stop(f"it moves from {sum(demand.held.values())} to {sum(target.values())} devices")
         absences = self._wiring.fleet.absences()
         for entry in (self._jobs.entries[demand.id] for demand in demands if demand.id not in self.runs):
             if (target := decision.allocations.get(entry.status.id)) is None:
@@ -195,6 +219,7 @@ class Scheduler:
                     self._begin((TrainingRun if isinstance(entry.work, Job) else ScriptRun)(self._wiring, entry))
             else:
                 self._jobs.explain(entry, "it is next, once the jobs that have its devices have let go of them")
+                self._resizer.make_way(target, decision, kinds)
 
     def _stop_overdue(self) -> None:
         """A budget that could not be checked against a prediction is a limit."""
@@ -215,6 +240,7 @@ class Scheduler:
 
     async def _drive(self, run: Run) -> None:
         entry = run.entry
+        starting = entry.status.attempt if entry.state is JobState.STARTING else None
         try:
             outcome = await run.run()
         except StoppedError:
@@ -223,14 +249,19 @@ class Scheduler:
             outcome = await self._demands.after_planning_failure(entry, error)
         except Exception as error:
             outcome = Outcome(failure_of(error))
-        if run.adopted and outcome.failure and outcome.failure.transient and entry.state is JobState.STARTING:
-            outcome = Outcome()  # The earlier head died while it started the job.
+        run.ended = True
+        if run.adopted and outcome.failure and outcome.failure.transient and entry.status.attempt == starting:
+            if entry.state is JobState.STARTING:  # The earlier head died while it started the job.
+                outcome = Outcome()
         while True:
             cancelled = entry.record.cancelled
             state, record, status = transition_after(entry, outcome, run.stopping)
-            await asyncio.to_thread(_mark_output, entry, state, status.get("error", ""))
+            final = entry.status_with(state, **status)
+            await asyncio.to_thread(self._mark_output, entry, final)
             try:
                 if cancelled == entry.record.cancelled:
+                    if final.goodput_line:
+                        say(self._jobs, entry, final.goodput_line)
                     self._jobs.update(entry, record, state=state, **status)
                     break
             except StoreError as error:
@@ -240,9 +271,12 @@ class Scheduler:
         del self.runs[entry.status.id]
         self.wake()
 
-
-def _mark_output(entry: Entry, state: JobState, error: str) -> None:
-    if isinstance(entry.work, Job):
-        OutputFolder(Path(entry.status.output)).mark(
-            entry.status.id, state.value, **({"error": error} if error else {})
-        )
+    def _mark_output(self, entry: Entry, status: JobStatus) -> None:
+        """Once the job's workers are gone, or should be: any that is only frozen can then never write again."""
+        if not isinstance(entry.work, Job):
+            return
+        details: dict[str, Any] = {"error": status.error} if status.error else {}
+        if status.goodput is not None:
+            details |= {"goodput": round(status.goodput, 4), "lost_seconds": round(status.lost_seconds, 3)}
+        output = OutputFolder(self._wiring.home_of(status))
+        output.mark(status.id, status.state, attempt=status.attempt, overrule=status.state == "failed", **details)

@@ -22,7 +22,7 @@ def is_preemptible(entry: Entry) -> bool:
     return isinstance(entry.work, Job) if asked is None else asked
 
 
-def demand_of(entry: Entry, needs: Needs, kinds: DeviceKinds, held: Sequence[str], start_seconds: float) -> Demand:
+def demand_of(entry: Entry, needs: Needs, kinds: DeviceKinds, held: Sequence[str], move_seconds: float) -> Demand:
     status, asked, pinned = entry.status, entry.work.scheduling, needs.pinned or entry.fallback
     fewest, most = (len(pinned),) * 2 if pinned else (needs.min_devices, needs.max_devices)
     left, fastest = max(1, status.steps - status.step), max(needs.rates.values())
@@ -50,7 +50,7 @@ def demand_of(entry: Entry, needs: Needs, kinds: DeviceKinds, held: Sequence[str
         done_steps=status.step if needs.timed else entry.run_seconds * fastest * (len(held) or fewest),
         held=kinds.allocation(held),
         changed_seconds=entry.changed_at,
-        restart_seconds=1.5 * start_seconds or RESTART_SECONDS,
+        restart_seconds=move_seconds or RESTART_SECONDS,
     )
 
 

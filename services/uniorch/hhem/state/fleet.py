@@ -22,6 +22,7 @@ from uniorch.v1 import hal_pb2, hal_pb2_grpc, tccl_pb2
 
 DOWN_SECONDS = 15.0
 PROFILE_AGAIN_SECONDS = 60.0
+PROBE_SECONDS = 10.0
 
 
 @dataclass
@@ -157,6 +158,22 @@ class Fleet:
 
     def is_up(self, name: str) -> bool:
         return name in self.members and self.members[name].up
+
+    def is_fit(self, device: str) -> bool:
+        """Whether its node is up, and reports no problem with it."""
+        name = device.rpartition("/")[0]
+        return self.is_up(name) and any(
+            each.id == device and not each.problem for each in self.members[name].node.devices
+        )
+
+    async def reaches(self, name: str, other: str) -> bool:
+        """Whether a probe from one node gets through to the other now."""
+        try:
+            target = await self.agent(other).OpenProbe(hal_pb2.OpenProbeRequest(), PROBE_SECONDS)
+            await self.agent(name).RunProbe(target, PROBE_SECONDS)
+        except UniOrchError:
+            return False
+        return True
 
     async def wait_until_up(self, names: Iterable[str], seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -21,6 +21,7 @@ from uniorch.rpc.tasks import Signal
 from uniorch.v1 import hhem_pb2 as pb
 
 MAX_LOG_LINES = 100_000
+MAX_KEPT_FAILURES = 101
 WATCH_BATCH_EVENTS = 200
 WATCH_BATCH_BYTES = 128 << 10
 
@@ -63,6 +64,10 @@ class Entry:
     slowdown: float = 1.0
     # ``saved_step`` is certainly the newest checkpoint, since this head saw it written.
     at_checkpoint: bool = False
+    # The highest step that it has reached, the usual time of a step, and the longest from one step to the next.
+    furthest_step: int = 0
+    step_seconds: float = 0.0
+    longest_seconds: float = 0.0
     log_lines: int | None = None
     changed: Signal = field(default_factory=Signal)
 
@@ -134,6 +139,13 @@ class Jobs:
         entry.changed_at = time.time()
         self._accept(entry, record)
 
+    def extend(self, entry: Entry, devices: Sequence[Device], limits: Mapping[str, int]) -> None:
+        """More devices for a job that has some."""
+        status = entry.status_with(devices=(*entry.status.devices, *(device.id for device in devices)))
+        self.store.allocate(record := replace(entry.record, status=status), devices, limits, announce=False)
+        entry.changed_at = time.time()
+        self._accept(entry, record)
+
     def update(
         self, entry: Entry, record: Mapping[str, Any] | None = None, announce: bool = True, **status: Any
     ) -> None:
@@ -148,7 +160,7 @@ class Jobs:
         try:
             self.update(entry, record, announce, **status)
         except StoreError:
-            entry.note(**status)
+            entry.record = replace(entry.record, status=entry.status_with(**status), **(record or {}))
 
     def learn_lengths(self, entry: Entry, lengths: Lengths | None) -> bool:
         """Stores the lengths that a job's workers report. Returns whether the job has changed by them."""

@@ -123,7 +123,9 @@ class JobStore:
         with self._transaction():
             self._replace(record, announce)
 
-    def allocate(self, record: Record, devices: Sequence[Device], limits: Mapping[str, int]) -> None:
+    def allocate(
+        self, record: Record, devices: Sequence[Device], limits: Mapping[str, int], *, announce: bool = True
+    ) -> None:
         """All the devices or none: none if another job has one, or if the team would pass its limit for a chip."""
         status = record.status
         with self._transaction():
@@ -134,7 +136,7 @@ class JobStore:
             for chip, count in used.fetchall():
                 if count > limits.get(chip, count) and any(device.chip == chip for device in devices):
                     raise LimitError(f"team '{status.team}' may hold at most {limits[chip]} {chip}")
-            self._replace(record, announce=True)
+            self._replace(record, announce)
 
     def append(self, job_id: str, events: Sequence[JobEvent], cursor: tuple[str, int] | None = None) -> None:
         """Does not wait for the disk: what a power cut loses, the agents still have or the job does again."""
