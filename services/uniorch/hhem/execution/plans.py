@@ -18,11 +18,8 @@ from uniorch.hhem.planning.resize import plan_for_survivors
 from uniorch.hhem.state.jobs import Entry
 from uniorch.tccl.topology import LinkSpeed
 
-# What is assumed of a job until it has shown better: the time to regroup, the bytes of state for each trained
-# parameter, and how fast they are copied within a node and written to a disk.
-REGROUP_SECONDS = 1.0
+# For each trained parameter: its master weight and two moments.
 STATE_BYTES = 12
-COPY_BYTES_PER_SECOND, DISK_BYTES_PER_SECOND = 1e9, 2e7
 
 
 class PlanningError(UniOrchError):
@@ -99,13 +96,3 @@ class Plans:
         except InputError as error:
             raise PlanningError(str(error)) from None
         return Planned(plan, cost.with_sharding(plan.sharding))
-
-    def move_seconds(self, plan: Plan) -> float:
-        """The price of a move in place: what the last one took, or else the time to send one device's state twice."""
-        measured = (
-            each.seconds for each in reversed(self._entry.status.interruptions) if each.in_place and each.planned
-        )
-        nodes = {device.node for device in plan.devices}
-        rates = [link.bytes_per_second for ends, link in self._wiring.fleet.measured_links.items() if ends <= nodes]
-        sending = 2 * state_bytes(plan) / len(plan.devices) / min([COPY_BYTES_PER_SECOND, *rates])
-        return next(measured, REGROUP_SECONDS + sending)

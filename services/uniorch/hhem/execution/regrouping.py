@@ -146,9 +146,9 @@ class Regrouping:
             ready_at = min(ready_at, time.monotonic()) if self.roster.ready else math.inf
             if state != tried:
                 tried, present = state, await steering.present()
-                if leaving := ranks & self.releasing:
-                    if smaller := await self._within(present, self._warm & self.usable):
-                        return smaller._replace(reason=f"it gives up {_names(leaving)}, since {self.why_releasing}")
+                leaving = ranks & self.releasing
+                if leaving and (smaller := await self._within(present, self._warm & self.usable)):
+                    return smaller._replace(reason=f"it gives up {_names(leaving)}, since {self.why_releasing}")
                 await self._update_goal(present, steering)
                 if self._goal is None:
                     return None

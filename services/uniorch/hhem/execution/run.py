@@ -15,7 +15,7 @@ from uniorch.core.status import Worker
 from uniorch.core.worker_protocol import Directive
 from uniorch.hhem.execution.account import say
 from uniorch.hhem.execution.launcher import Crew
-from uniorch.hhem.execution.plans import DISK_BYTES_PER_SECOND, Plans, state_bytes
+from uniorch.hhem.execution.plans import Plans, state_bytes
 from uniorch.hhem.execution.supervisor import Supervisor
 from uniorch.hhem.execution.wiring import Outcome, Wiring
 from uniorch.hhem.state.jobs import Entry
@@ -29,6 +29,7 @@ RESTART_SECONDS = 15.0
 SCRIPT_GRACE_SECONDS = 30.0
 # A training job has this long to stop, beyond the time for some of its longest steps and for a save to a slow disk.
 STOP_SECONDS, STOP_STEPS = 60.0, 3
+DISK_BYTES_PER_SECOND = 2e7
 # Workers that have ended get this long to deliver their last lines.
 LAST_LINES_SECONDS = 2.0
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from uniorch.core.errors import UniOrchError
 from uniorch.core.plan import Plan
 from uniorch.core.worker_protocol import Directive, StepReport
+from uniorch.hhem.cost.mirrors import handover_seconds
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.execution.plans import Planned, Plans
 from uniorch.hhem.execution.replan import repays, repriced, seconds_saved_per_step
@@ -26,6 +27,7 @@ class Steering:
     """The balancer of one attempt. One that was adopted has no ``cost`` at first.
 
     Samples move through ``direct``. Anything else is for the run to do, which hears of it through ``propose``.
+    ``move_seconds`` is the price of that, less the transfer of the state.
     """
 
     def __init__(
@@ -99,7 +101,7 @@ class Steering:
                 return
             other, cost, _ = await self._plans.search(nodes)
             saved_seconds = await asyncio.to_thread(seconds_saved_per_step, plan, other, cost)
-            if repays(saved_seconds, self._steps_left, self._move_seconds()):
+            if repays(saved_seconds, self._steps_left, self._move_seconds() + handover_seconds(cost, other)):
                 self._propose(Planned(other, cost, f"the data's lengths are known, so {_change(plan, other)}"))
 
     @property

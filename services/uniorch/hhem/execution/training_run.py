@@ -14,6 +14,7 @@ from typing import Any
 from uniorch.core.plan import Plan
 from uniorch.core.status import Worker
 from uniorch.core.worker_protocol import Directive, Failure, Saved, StandbyReady, StepReport, Training, WorkerEnded
+from uniorch.hhem.cost.mirrors import handover_seconds
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.execution.account import Account, say
 from uniorch.hhem.execution.launcher import Crew
@@ -30,6 +31,8 @@ from uniorch.rpc.tasks import in_background
 
 # An attempt's last events may come this long after the next has begun.
 LATE_SECONDS = 10.0
+# Until a job has shown how long it takes to regroup.
+REGROUP_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +49,7 @@ class TrainingRun(Run):
         self.regrouping, self._account = Regrouping(wiring, entry), Account(wiring.jobs, entry)
         self._roster = self.regrouping.roster
         self._move: Planned | None = None
+        self._handover_seconds = 0.0
         self._training = asyncio.Event()
         # The causes of the failures since the last step.
         self._fruitless: list[str] = []
@@ -82,8 +86,7 @@ class TrainingRun(Run):
 
     @property
     def move_seconds(self) -> float:
-        plan = self.entry.status.plan
-        return self._plans.move_seconds(plan) if self.in_place and plan else super().move_seconds
+        return self._fixed_move_seconds() + self._handover_seconds
 
     def resize(self, devices: set[str], reason: str) -> None:
         """Of the devices that it holds, the job goes on with these. One that cannot in time is stopped instead."""
@@ -114,6 +117,13 @@ class TrainingRun(Run):
     @property
     def _has_state(self) -> bool:
         return super()._has_state or (self.in_place and self.entry.status.in_place and bool(self.entry.status.step))
+
+    def _fixed_move_seconds(self) -> float:
+        """What a move costs beyond the transfer of the state. In place, the last one tells."""
+        if not self.in_place:
+            return super().move_seconds
+        moves = (each for each in reversed(self.entry.status.interruptions) if each.in_place and each.planned)
+        return next((max(each.seconds - self._handover_seconds, each.seconds / 2) for each in moves), REGROUP_SECONDS)
 
     def _changes_in_place(self, plan: Plan) -> bool:
         """A single worker has no mirror, but can hand its state to one that joins."""
@@ -179,9 +189,9 @@ class TrainingRun(Run):
             while self._roster.holders and not self.stopping:
                 regrouping.changed.clear()
                 regrouping.give_back(self._supervisors[""].take_losses())
-                if tried != (tried := (regrouping.usable, review())):
-                    if planned := await regrouping.quick_plan(present) or await regrouping.searched_plan():
-                        return planned
+                news = tried != (tried := (regrouping.usable, review()))
+                if news and (planned := await regrouping.quick_plan(present) or await regrouping.searched_plan()):
+                    return planned
                 with suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(regrouping.changed.wait(), TICK_SECONDS)
             return Outcome()
@@ -226,6 +236,7 @@ class TrainingRun(Run):
         self._training.clear()
         if adopt and self.entry.state is JobState.RUNNING:
             self._training.set()
+        self._handover_seconds = handover_seconds(cost, plan) if cost else 0.0
         steering = self._steering(plan, cost)
         supervisor = self._supervisor(plan, crew, partial(self._note, self.entry.status.attempt, steering))
         supervisor.begin(adopt=adopt)
@@ -241,7 +252,7 @@ class TrainingRun(Run):
         return outcome, steering
 
     def _steering(self, plan: Plan, cost: CostModel | None) -> Steering:
-        return Steering(self._wiring, self.entry, plan, cost, self._direct, self._propose, lambda: self.move_seconds)
+        return Steering(self._wiring, self.entry, plan, cost, self._direct, self._propose, self._fixed_move_seconds)
 
     async def _retire(self, old: Supervisor, new: Supervisor) -> None:
         """The nodes that the next attempt leaves out would never hear of it."""

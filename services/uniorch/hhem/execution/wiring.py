@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Wiring:
-    """The parts of the head that a running job uses. ``home_of`` gives the folder in which the head sees a job's output."""
+    """The parts of the head that a running job uses. ``home_of`` is where the head sees a job's output."""
 
     peers: Peers
     fleet: Fleet

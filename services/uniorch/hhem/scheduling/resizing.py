@@ -92,9 +92,9 @@ class Resizer:
         """Stops the short jobs that got nothing, and whose devices a job that got ``wanted`` waits for."""
         protected = self.protected()
         for run in self._short_since:
-            if run.entry.status.id not in decision.allocations and not run.stopping and not run.ended:
-                if any(kinds.pools[device] in wanted and device not in protected for device in run.devices):
-                    run.stop("preempted: it is short of devices, and another job can use the rest")
+            spare = run.entry.status.id not in decision.allocations and not (run.stopping or run.ended)
+            if spare and any(kinds.pools[device] in wanted and device not in protected for device in run.devices):
+                run.stop("preempted: it is short of devices, and another job can use the rest")
 
     def _extend(self, run: TrainingRun, devices: Sequence[Device]) -> bool:
         try:

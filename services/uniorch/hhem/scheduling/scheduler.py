@@ -240,7 +240,7 @@ class Scheduler:
 
     async def _drive(self, run: Run) -> None:
         entry = run.entry
-        starting = entry.status.attempt if entry.state is JobState.STARTING else None
+        attempt = entry.status.attempt
         try:
             outcome = await run.run()
         except StoppedError:
@@ -250,9 +250,9 @@ class Scheduler:
         except Exception as error:
             outcome = Outcome(failure_of(error))
         run.ended = True
-        if run.adopted and outcome.failure and outcome.failure.transient and entry.status.attempt == starting:
-            if entry.state is JobState.STARTING:  # The earlier head died while it started the job.
-                outcome = Outcome()
+        half_started = run.adopted and entry.state is JobState.STARTING and entry.status.attempt == attempt
+        if half_started and outcome.failure and outcome.failure.transient:
+            outcome = Outcome()  # The earlier head died while it started the job.
         while True:
             cancelled = entry.record.cancelled
             state, record, status = transition_after(entry, outcome, run.stopping)
