@@ -1,6 +1,5 @@
 """The head's pure decisions in a recovery: which side of a cut goes on, and when a device gets another worker."""
 
-import itertools
 import math
 import random
 
@@ -12,7 +11,7 @@ from uniorch.hhem.execution.roster import PROVEN_STEPS, Roster
 
 
 def devices(*names):
-    return tuple(Device(name, "cpu", 1 << 30) for name in names)
+    return tuple(Device("cpu", 1 << 30, name) for name in names)
 
 
 def blames(device, *ranks):
@@ -26,7 +25,9 @@ def test_exactly_one_side_of_any_cut_goes_on():
         members = devices(*(f"{node}/{index}" for node in nodes for index in range(draw.randint(1, 3))))
         near = set(draw.sample(nodes, draw.randint(1, len(nodes) - 1)))
         failures = [
-            blames(device.id, *(rank for rank, far in enumerate(members) if (far.node in near) != (device.node in near)))
+            blames(
+                device.id, *(rank for rank, far in enumerate(members) if (far.node in near) != (device.node in near))
+            )
             for device in members
         ]
         assert cut_off_nodes(members, (), failures) in (near, set(nodes) - near)
@@ -48,7 +49,7 @@ def test_a_device_that_keeps_failing_waits_ever_longer_and_is_left_out_but_one_t
     assert waits == [0, 1, 4, 16, math.inf]
     assert roster.left_out == {"a/2"}
     assert roster.standbys(plan, devices("a/2"), 1e9) == ()
-    for now in itertools.islice(itertools.count(), 50):
+    for now in range(50):
         roster.holders = set(plan.ranks)
         roster.settle(plan, now)
         roster.steps += PROVEN_STEPS

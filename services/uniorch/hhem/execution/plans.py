@@ -87,7 +87,10 @@ class Plans:
             links = await (retry_while(self._entry, UnavailableError, measure) if patient else measure())
         except UniOrchError as error:
             raise UnavailableError(str(error)) from None
-        return await self._wiring.cost_models.cost(self.job, nodes, links)
+        job = self.job
+        if job.recovery == "peers" and self._entry.status.started_at and sum(len(node.devices) for node in nodes) == 1:
+            job = job.model_copy(update={"recovery": "auto"})  # A job that has begun goes on with one device.
+        return await self._wiring.cost_models.cost(job, nodes, links)
 
     async def search(self, nodes: Sequence[Node], *, patient: bool = True) -> Planned:
         cost = await self.cost(nodes, patient=patient)

@@ -25,6 +25,8 @@ def is_preemptible(entry: Entry) -> bool:
 def demand_of(entry: Entry, needs: Needs, kinds: DeviceKinds, held: Sequence[str], move_seconds: float) -> Demand:
     status, asked, pinned = entry.status, entry.work.scheduling, needs.pinned or entry.fallback
     fewest, most = (len(pinned),) * 2 if pinned else (needs.min_devices, needs.max_devices)
+    if isinstance(entry.work, Job) and entry.work.recovery == "peers" and not (held or status.started_at):
+        fewest = min(most, max(fewest, 2))  # It begins only where it can have mirrors.
     left, fastest = max(1, status.steps - status.step), max(needs.rates.values())
     growth = GROWTH_PER_FAILURE**entry.planning_failures
     least = {} if pinned else {kind: needs.least.get(kind, 1.0) * growth for kind in needs.rates}

@@ -82,8 +82,8 @@ def training_needs(cost: CostModel, kinds: DeviceKinds) -> Needs:
     if least:  # Under full sharding, a device without a sample still holds a part of the model.
         useful = max(useful, math.ceil(2 * max(least.values())))
     fewest = asked.min_devices or asked.devices or 1
-    if job.recovery == "peers" and asked.devices != 1 and len(kinds.devices) > 1:
-        fewest = max(fewest, 2)  # It starts only where it can have mirrors.
+    if job.recovery == "peers":
+        useful = max(useful, 2)
     return _settled(job, replace(needs, min_devices=fewest, max_devices=asked.devices or max(fewest, useful)), kinds)
 
 
