@@ -13,7 +13,7 @@ from tests.support.fleet import HEAD, running
 from tests.support.jobs import read_metrics, read_status
 from tests.support.reference import assert_same_curve
 from tests.support.tasks import plain_curve
-from uniorch.hhem.execution.roster import PROVEN_STEPS
+from uniorch.hhem.execution.training.roster import PROVEN_STEPS
 from uniorch.sdk import UnavailableError
 
 EVERYONE = ("a/0", "a/1", "b/0")

@@ -7,7 +7,7 @@ from uniorch.core.cluster import Device
 from uniorch.core.plan import Plan
 from uniorch.core.worker_protocol import Failure
 from uniorch.hhem.execution.cut import cut_off_nodes
-from uniorch.hhem.execution.roster import PROVEN_STEPS, Roster
+from uniorch.hhem.execution.training.roster import PROVEN_STEPS, Roster
 
 
 def devices(*names):

@@ -10,7 +10,7 @@ from tests.support.jobs import cpu_cluster, job_settings, read_metrics, write_js
 from tests.support.ranks import train
 from tests.support.reference import assert_same_curve, train_plainly
 from uniorch.core.worker_protocol import StepReport
-from uniorch.hhem.execution.training_run import TrainingRun
+from uniorch.hhem.execution.training.run import TrainingRun
 from uniorch.train.monitoring.trace import ranks_to_trace, steps_to_trace
 
 

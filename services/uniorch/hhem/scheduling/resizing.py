@@ -12,7 +12,7 @@ from uniorch.core.errors import LimitError
 from uniorch.core.scheduling import Allocation, Decision
 from uniorch.core.shapes import can_run, shape_of
 from uniorch.hhem.execution.run import Run
-from uniorch.hhem.execution.training_run import TrainingRun
+from uniorch.hhem.execution.training.run import TrainingRun
 from uniorch.hhem.execution.wiring import Wiring
 from uniorch.hhem.scheduling.device_kinds import DeviceKinds
 from uniorch.hhem.scheduling.snapshot import FreeDevices, demand_of, is_preemptible

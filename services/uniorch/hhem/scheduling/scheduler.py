@@ -19,7 +19,7 @@ from uniorch.hhem.execution.lifecycle import OUT_OF_TIME, transition_after
 from uniorch.hhem.execution.local_sgd import LocalSgdRun
 from uniorch.hhem.execution.plans import PlanningError
 from uniorch.hhem.execution.run import Run, ScriptRun, StoppedError
-from uniorch.hhem.execution.training_run import TrainingRun
+from uniorch.hhem.execution.training.run import TrainingRun
 from uniorch.hhem.execution.wiring import Outcome, Wiring, failure_of
 from uniorch.hhem.scheduling.admission import Admission
 from uniorch.hhem.scheduling.decision import decide

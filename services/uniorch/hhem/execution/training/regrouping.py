@@ -14,9 +14,9 @@ from uniorch.core.plan import Plan
 from uniorch.hhem.execution.account import say
 from uniorch.hhem.execution.launcher import Crew
 from uniorch.hhem.execution.plans import Planned, PlanningError, Plans, node_of
-from uniorch.hhem.execution.roster import Roster
-from uniorch.hhem.execution.steering import Steering
 from uniorch.hhem.execution.supervisor import Supervisor
+from uniorch.hhem.execution.training.roster import Roster
+from uniorch.hhem.execution.training.steering import Steering
 from uniorch.hhem.execution.wiring import Outcome, Wiring
 from uniorch.hhem.planning.resize import plan_for_more
 from uniorch.hhem.state.jobs import Entry
