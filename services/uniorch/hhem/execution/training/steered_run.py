@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 class SteeredRun(Run):
-    """The half of a training run that follows an attempt. A move that falls due ends the attempt, and waits in ``_move``."""
+    """The half of a training run that follows an attempt. A move that falls due ends it, and waits in ``_move``."""
 
     def __init__(self, wiring: Wiring, entry: Entry, *, adopted: bool = False) -> None:
         super().__init__(wiring, entry, adopted=adopted)
