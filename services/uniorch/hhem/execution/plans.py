@@ -40,7 +40,7 @@ class Planned(NamedTuple):
         if len(lost) == len(self.plan.devices):
             return None
         plan = await asyncio.to_thread(plan_for_survivors, self.cost, self.plan, lost)
-        return plan and Planned(plan, self.cost)
+        return Planned(plan, self.cost) if plan else None
 
 
 def node_of(device: str) -> str:
