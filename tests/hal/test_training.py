@@ -210,6 +210,14 @@ async def test_a_released_head_waits_for_a_held_device_and_sees_a_death_end_the_
     assert (await events.first(1, StandbyReady), events.of(Exited)) == ([StandbyReady("n/1")], [])
 
 
+async def test_a_head_that_comes_late_still_learns_who_trains(head, monkeypatch):
+    monkeypatch.setattr("uniorch.hal.attempt.MAX_KEPT_EVENTS", 1)
+    [worker] = await (await head.start(1, [0])).processes(1)
+    await head.stop(1)
+    await (late := head.watch(1)).ended
+    assert late.events == [Worker(0, "n/0", "n", worker.pid), Training(1), Exited(1)]
+
+
 async def test_a_store_serves_on_the_agents_listener_and_no_call_outlasts_it():
     def store_on(listener, port):
         return AttemptStore(Assignment(JOB, Plan((), ()), "", store_address=LOOPBACK, store_port=port), listener)

@@ -18,6 +18,7 @@ from uniorch.core.worker_protocol import (
     Hello,
     Message,
     Report,
+    Saved,
     StandbyReady,
     StepReport,
     WorkerEnded,
@@ -31,6 +32,8 @@ from uniorch.rpc.tasks import Signal
 Event = Worker | Report | StandbyReady | LogLine | WorkerEnded | Exited
 
 MAX_KEPT_EVENTS = 20_000
+# The events that say who runs, and how far, outlive the steps and lines around them: a new head adopts by them.
+MAX_MILESTONES = 1000
 # A job that prints faster than the head stores is held up at this backlog. While the head is away, it never is.
 MAX_UNREAD_EVENTS = 10_000
 MAX_BATCH_EVENTS = 200
@@ -47,6 +50,7 @@ class Attempt(ABC):
         self.ended = asyncio.Event()
         self.settled = False
         self._events: deque[Event | None] = deque(maxlen=MAX_KEPT_EVENTS)
+        self._milestones: deque[tuple[int, Event]] = deque(maxlen=MAX_MILESTONES)
         self._count = self._last_urgent = 0
         self._added, self._hurried, self._taken = Signal(), Signal(), Signal()
         self._readers: dict[object, int] = {}
@@ -66,6 +70,8 @@ class Attempt(ABC):
         if not isinstance(event, StepReport | LogLine):
             self._last_urgent = self._count
             self._hurried.notify()
+        if not isinstance(event, StepReport | LogLine | Saved | Exited):
+            self._milestones.append((self._count, event))
 
     def say(self, text: str, *, from_agent: bool = True) -> None:
         self.add(LogLine(self.node, text, from_agent))
@@ -83,7 +89,7 @@ class Attempt(ABC):
             self.ended.clear()
 
     async def watch(self, after_sequence: int) -> AsyncIterator[tuple[list[Event | None], int]]:
-        """Batches of events with the sequence number of the last. A reader that comes late misses the oldest."""
+        """Batches of events with the sequence number of the last. A reader that comes late misses old steps."""
         reader = object()
         try:
             while after_sequence < self._count or not self.ended.is_set():
@@ -95,6 +101,10 @@ class Attempt(ABC):
                         await self._hurried.wait(BATCH_SECONDS)
                     continue
                 dropped = self._count - len(self._events)
+                if missed := next((each for each in self._milestones if after_sequence < each[0] <= dropped), None):
+                    after_sequence, event = missed
+                    yield [event], after_sequence
+                    continue
                 skip = max(0, after_sequence - dropped)
                 batch = list(itertools.islice(self._events, skip, skip + MAX_BATCH_EVENTS))
                 after_sequence = dropped + skip + len(batch)
