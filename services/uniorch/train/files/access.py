@@ -74,7 +74,7 @@ class _Access:
 
         def advance() -> None:
             check()
-            self._link.tick()
+            self._link.tick_unless_stepping()  # A save beside the steps must not hide a hang.
 
         head = HeadLink(self._socket, assignment.attempt, advance)
         self.home = home = RemoteHome(head, self._uplink, cache, self._digests, leads=assignment.rank == 0)
