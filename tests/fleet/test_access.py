@@ -24,18 +24,19 @@ from uniorch.v1 import hhem_pb2
 Code = grpc.StatusCode
 METHODS = {
     f"/{service.full_name}/{method.name}": method
-    for name in ("hhem", "hal", "tccl", "fabric")
+    for name in ("hhem", "hal", "tccl", "fabric", "files")
     for service in import_module(f"uniorch.v1.{name}_pb2").DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }
 PLUMBING = ["/grpc.health.v1.Health/Check", "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"]
 READS = {"ListNodes", "ListLinks", "ListQuotas", "GetJob", "ListJobs", "SampleSteps", "WatchJob"}
 WRITES = {"PlanJob", "PutUpload", "SubmitJob", "CancelJob"}
+WRITES |= {"OfferFiles", "PutFile", "ListKeptRun", "ReadKeptRun", "DropKeptRun"}
 ALLOWED = {
     "viewer": READS,
     "member": READS | WRITES,
     "admin": READS | WRITES | {"DrainNode", "ApplyFabric", "GetFabric", "DeleteFabric"},
-    "agent": {"RegisterNode", "ReportHeartbeats"},
+    "agent": {"RegisterNode", "ReportHeartbeats", "GetJobFiles", "ReadFile", "ListRun", "WriteRun", "ChangeRun"},
 }
 
 

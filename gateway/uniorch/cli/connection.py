@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -31,9 +32,24 @@ class Connection:
     state: StateOption = None
 
     def client(self) -> Client:
+        from uniorch.cli.transfer_progress import TransferProgress
         from uniorch.sdk import Client
 
-        return Client(self.address, token=self._token(), state=self.state, ca=self.ca)
+        client = Client(self.address, token=self._token(), state=self.state, ca=self.ca, on_transfer=TransferProgress())
+        if self.token_file:
+            client._files.connection.endpoint.way["token_file"] = str(self.token_file.absolute())
+        return client
+
+    def or_as_submitted(self, job_id: str) -> Connection:
+        """Unless the user names a gateway, the one to which this user submitted the job."""
+        from uniorch.sdk.calls import ADDRESS_VARIABLE
+        from uniorch.sdk.files.kept import way_to
+
+        if self.address or self.state or os.environ.get(ADDRESS_VARIABLE):
+            return self
+        way = way_to(job_id)
+        paths = {flag: getattr(self, flag) or Path(way[flag]) for flag in ("token_file", "ca", "state") if flag in way}
+        return replace(self, address=way.get("address"), **paths)
 
     def endpoint(self) -> Endpoint:
         from uniorch.sdk.calls import locate

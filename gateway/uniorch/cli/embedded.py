@@ -80,4 +80,5 @@ async def embedded_client(fleet: LocalFleet) -> AsyncIterator[AsyncClient]:
         state.create()
         factors = FactorFile(cache_folder() / "factors.json", lasting_nodes=False)
         async with all_services(state, fleet, HeadSettings(factors=factors)), AsyncClient(state=folder) as client:
+            client._files.sending = False  # All is on this machine.
             yield client

@@ -6,6 +6,8 @@ import os
 import sys
 from pathlib import Path
 
+from uniorch.cli.connection import Connection
+from uniorch.cli.kept_run import catch_up
 from uniorch.cli.packages import require
 from uniorch.core.errors import InputError
 from uniorch.core.formats.run_folder import OutputFolder
@@ -13,7 +15,14 @@ from uniorch.core.formats.units import parse_bytes
 
 
 def run_export(
-    output: Path, target: Path, step: int | None, precision: str, *, adapter: bool, max_shard_size: str | None
+    connection: Connection,
+    output: Path,
+    target: Path,
+    step: int | None,
+    precision: str,
+    *,
+    adapter: bool,
+    max_shard_size: str | None,
 ) -> None:
     flags = ["--adapter"] if adapter else []
     if max_shard_size is not None:
@@ -23,7 +32,8 @@ def run_export(
             flags += ["--shard-bytes", str(parse_bytes(max_shard_size))]
         except ValueError as error:
             raise InputError(f"--max-shard-size: {error}") from None
-    steps = OutputFolder(output).checkpoint_steps()
+    catch_up(connection, output)
+    steps = OutputFolder(output).checkpoint_steps(incomplete=True)
     if not steps:
         raise InputError(f"{output}: holds no checkpoint; name the --output folder of a run that has saved one")
     if step is not None and step not in steps:
@@ -31,6 +41,6 @@ def run_export(
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise InputError(f"{target}: already exists; give a new or empty folder with --to")
     require("torch")
-    arguments = [str(output.resolve()), str(step or steps[-1]), str(target.resolve()), precision]
+    arguments = [str(output.resolve()), str(step or 0), str(target.resolve()), precision]
     os.chdir("/")  # With -m, Python would import modules from the working directory before its own.
     os.execv(sys.executable, [sys.executable, "-m", "uniorch.train.checkpoint.export", *arguments, *flags])

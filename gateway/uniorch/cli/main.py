@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from uniorch.cli.connection import CaOption, JsonOption, TokenFileOption
+from uniorch.cli.connection import CaOption, Connection, JsonOption, TokenFileOption, connected
 from uniorch.cli.diagnose import bench
 from uniorch.cli.fabric import command as fabric
 from uniorch.cli.fleet import access_commands, fleet_commands
@@ -130,7 +130,9 @@ def train(
 
 
 @app.command()
+@connected
 def export(
+    connection: Connection,
     output: Annotated[Path, typer.Argument(metavar="DIR", help="The output folder of a run.", show_default=False)],
     to: Annotated[Path, typer.Option(metavar="FOLDER", help="A new folder for the model.")],
     step: Annotated[int | None, typer.Option(help="The checkpoint to export. Without it: the newest.")] = None,
@@ -144,7 +146,22 @@ def export(
     """Write a checkpoint as a folder that from_pretrained loads."""
     from uniorch.cli.export import run_export
 
-    run_export(output, to, step, precision.value, adapter=adapter, max_shard_size=max_shard_size)
+    run_export(connection, output, to, step, precision.value, adapter=adapter, max_shard_size=max_shard_size)
+
+
+@app.command()
+@connected
+def fetch(
+    connection: Connection,
+    output: Annotated[Path, typer.Argument(metavar="DIR", help="The output folder of a job.", show_default=False)],
+    job: Annotated[str | None, typer.Option(metavar="ID", help="Make DIR a new copy of this job's run.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    drop: Annotated[bool, typer.Option("--drop", help="Then remove the finished run from the head.")] = False,
+) -> None:
+    """Bring a job's metrics and checkpoints from the head, if that does not see DIR."""
+    from uniorch.cli.kept_run import run_fetch
+
+    run_fetch(connection, output, job, follow=follow, drop=drop)
 
 
 @app.command()

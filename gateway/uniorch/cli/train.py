@@ -8,8 +8,10 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
+from uniorch.cli.connection import Connection
 from uniorch.cli.data import with_prepared_data
 from uniorch.cli.embedded import LocalFleet, embedded_client
+from uniorch.cli.kept_run import catch_up
 from uniorch.cli.output.signals import on_interrupt
 from uniorch.cli.output.terminal import make_console, printable
 from uniorch.cli.progress import Progress
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 
 def run_train(job_path: Path, cluster: Path | None, output: Path, *, resume: bool) -> None:
     job, fleet = Job.from_file(job_path), LocalFleet.load(cluster, to_run=True)
+    catch_up(Connection(), output, to_train=True)
     OutputFolder(output).check_usable(resume=resume)
     for node in fleet.described.nodes if fleet.described else ():
         log.warning("node '%s' is not on this machine, so the job runs without it", node.name)

@@ -7,10 +7,11 @@ from typing import Any
 
 from google.protobuf.message_factory import GetMessageClass
 
-from uniorch.v1 import fabric_pb2, hhem_pb2, tccl_pb2
+from uniorch.v1 import fabric_pb2, files_pb2, hhem_pb2, tccl_pb2
 
 # What keeps nodes and jobs alive. No filter may refuse, change or delay these.
-AGENT_METHODS = ("RegisterNode", "ReportHeartbeats")
+AGENT_METHODS = ("RegisterNode", "ReportHeartbeats", "GetJobFiles", "ReadFile", "ListRun", "WriteRun", "ChangeRun")
+FILE_SERVICE = "uniorch.v1.FileService"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,7 @@ ROUTES = {
     for backend, methods in (
         ("hhem", hhem_pb2.DESCRIPTOR.services_by_name["HhemService"].methods),
         ("hhem", fabric_pb2.DESCRIPTOR.services_by_name["FabricService"].methods),
+        ("hhem", files_pb2.DESCRIPTOR.services_by_name["FileService"].methods),
         ("tccl", [tccl_pb2.DESCRIPTOR.services_by_name["TcclService"].methods_by_name["ReportHeartbeats"]]),
     )
     for method in methods

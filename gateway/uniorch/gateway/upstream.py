@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
 
 from uniorch.core.caller import Caller
 from uniorch.core.formats.files import Watched
-from uniorch.gateway.routes import AGENT_METHODS, ROUTES, Route
+from uniorch.gateway.routes import AGENT_METHODS, FILE_SERVICE, ROUTES, Route
 from uniorch.rpc.access import on_behalf_of
 from uniorch.rpc.channels import bearer, open_channel
 from uniorch.rpc.paging import MAX_PAGE_SIZE
@@ -56,8 +56,11 @@ class Upstream:
 
     def _connect(self, address: str, route: Route) -> Any:
         lane = "agents" if route.name in AGENT_METHODS else "streams" if route.streaming else "calls"
+        options: Sequence[tuple[str, int]] = _OPTIONS
+        if route.service == FILE_SERVICE:  # No stream is among them, and their pieces need a wide window.
+            lane, options = "files", [each for each in _OPTIONS if each[0] != "grpc.http2.bdp_probe"]
         if (address, lane) not in self._channels:
-            self._channels[address, lane] = open_channel(grpc.aio, address, self._state.authority(), options=_OPTIONS)
+            self._channels[address, lane] = open_channel(grpc.aio, address, self._state.authority(), options=options)
         channel = self._channels[address, lane]
         self._stubs[address, route] = (channel.unary_stream if route.streaming else channel.unary_unary)(route.path)
         return self._stubs[address, route]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
@@ -16,8 +17,13 @@ from uniorch.rpc.channels import SLOW_CALL_SECONDS, Peer, open_channel
 from uniorch.rpc.convert import from_message
 from uniorch.sdk import calls
 from uniorch.sdk.calls import ClusterSource, JobSource, Patience
+from uniorch.sdk.files import sending
+from uniorch.sdk.files.link import Connection, Link, OnProgress
+from uniorch.sdk.files.transfers import Transfers, fetch_run
 from uniorch.v1 import hhem_pb2 as pb
 from uniorch.v1 import hhem_pb2_grpc
+
+T = TypeVar("T")
 
 
 class AsyncClient:
@@ -30,10 +36,12 @@ class AsyncClient:
         token: str | None = None,
         state: str | Path | None = None,
         ca: str | Path | None = None,
+        on_transfer: OnProgress | None = None,
     ) -> None:
         endpoint = calls.locate(address, token, state, ca)
         self._channel = open_channel(grpc.aio, endpoint.address, endpoint.authority)
         self._head = Peer(endpoint.name, hhem_pb2_grpc.HhemServiceStub(self._channel), endpoint.token)
+        self._files = Transfers(Connection(endpoint), on_transfer)
 
     async def __aenter__(self) -> AsyncClient:
         return self
@@ -42,6 +50,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
+        self._files.connection.close()
         await self._channel.close()
 
     async def nodes(self) -> list[NodeStatus]:
@@ -62,12 +71,21 @@ class AsyncClient:
         return await self._drain(node=node, action="ACTION_REMOVE")
 
     async def plan(self, job: JobSource, *, described: ClusterSource | None = None) -> Plan:
-        return from_message(await self._head.PlanJob(calls.plan_request(job, described), SLOW_CALL_SECONDS), Plan)
+        request = calls.plan_request(job := calls.as_job(job), described)
+        if self._files.sending:
+            await _in_thread(sending.add_planning_files, self._files.link(0), job, request)
+        return from_message(await self._head.PlanJob(request, SLOW_CALL_SECONDS), Plan)
 
     async def submit(
         self, job: JobSource, output: str | Path, *, resume: bool = False, team: str = "", request_id: str | None = None
     ) -> JobStatus:
-        return await self._submit(calls.training(job, output, resume, team, request_id))
+        submission = calls.training(job := calls.as_job(job), output, resume, team, request_id)
+        if not self._files.sending:
+            return await self._submit(submission)
+        return from_message(await _in_thread(sending.submit, self._files.link(), job, submission.request), JobStatus)
+
+    async def fetch(self, output: str | Path, *, job_id: str | None = None, drop: bool = False) -> JobStatus | None:
+        return await _in_thread(fetch_run, self._files.link(), output, job_id, drop)
 
     async def run(
         self,
@@ -99,6 +117,14 @@ class AsyncClient:
         return await self.jobs(unfinished_only=True)
 
     async def logs(self, job_id: str, *, follow: bool = False) -> AsyncIterator[JobEvent]:
+        with closing(self._files.follower()) as follower:
+            async with aclosing(self._events(job_id, follow)) as events:
+                async for event in events:
+                    if follow and follower.note(event):
+                        await asyncio.to_thread(follower.finish)
+                    yield event
+
+    async def _events(self, job_id: str, follow: bool) -> AsyncGenerator[JobEvent, None]:
         request, patience = pb.WatchJobRequest(job_id=job_id, past_only=not follow), Patience(0)
         while True:
             try:
@@ -139,3 +165,11 @@ class AsyncClient:
             request.page_token = page.next_page_token
             if not request.page_token:
                 return
+
+
+async def _in_thread(transfer: Callable[..., T], link: Link, *arguments: Any) -> T:
+    """Cancelling it ends the transfer after its present piece."""
+    try:
+        return await asyncio.to_thread(transfer, link, *arguments)
+    finally:
+        link.stop()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from uniorch.core.cluster import ClusterFile
-from uniorch.core.errors import InputError, UnavailableError
+from uniorch.core.errors import InputError, SettingError, UnavailableError
 from uniorch.core.formats.schema import describe_problem, validate
 from uniorch.core.host.folders import state_folder
 from uniorch.core.job import Job
@@ -26,6 +26,7 @@ from uniorch.v1 import hhem_pb2 as pb
 from uniorch.v1 import job_pb2
 
 ADDRESS_VARIABLE = "UNIORCH_ADDRESS"
+SEND_VARIABLE = "UNIORCH_SEND_FILES"
 # How long a submission, and a watch that has begun, wait for a head that is being restarted.
 SUBMIT_PATIENCE_SECONDS = 15.0
 WATCH_PATIENCE_SECONDS = 300.0
@@ -40,6 +41,8 @@ class Endpoint:
     address: str
     token: str = field(repr=False)
     authority: bytes | None = None
+    # The flags with which a later command of this user finds the same gateway.
+    way: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def name(self) -> str:
@@ -62,7 +65,17 @@ def locate(address: str | None, token: str | None, state: str | Path | None, ca:
     if named and ca:
         address = TLS_PREFIX + address.removeprefix(TLS_PREFIX)
     token = checked_token(token or environment.get(TOKEN_VARIABLE) or folder.token())
-    return Endpoint(address, token, read_certificate(Path(ca)) if ca else folder.authority())
+    way = {"address": named, "ca": ca and Path(ca).absolute(), "state": (state or not named) and folder.path.absolute()}
+    authority = read_certificate(Path(ca)) if ca else folder.authority()
+    return Endpoint(address, token, authority, {flag: str(value) for flag, value in way.items() if value})
+
+
+def sends_files() -> bool:
+    """Unless the user says that every machine sees the job's paths."""
+    word = os.environ.get(SEND_VARIABLE, "").strip().lower()
+    if word not in ("", "1", "yes", "true", "0", "no", "false"):
+        raise SettingError(f"{SEND_VARIABLE}: '{word:.40}' is neither yes nor no; give one of the two")
+    return word not in ("0", "no", "false")
 
 
 class Patience:
@@ -93,7 +106,7 @@ class Submission:
 
 
 def plan_request(job: JobSource, described: ClusterSource | None) -> pb.PlanJobRequest:
-    request = pb.PlanJobRequest(job=job_to_message(_as_job(job)))
+    request = pb.PlanJobRequest(job=job_to_message(as_job(job)))
     if described is not None:
         cluster = described if isinstance(described, ClusterFile) else ClusterFile.from_file(described)
         request.described_nodes.extend(to_message(node, pb.DescribedNode) for node in cluster.nodes)
@@ -103,7 +116,7 @@ def plan_request(job: JobSource, described: ClusterSource | None) -> pb.PlanJobR
 
 
 def training(job: JobSource, output: str | Path, resume: bool, team: str, request_id: str | None) -> Submission:
-    return Submission(_request(_as_job(job), output, team, request_id, resume=resume))
+    return Submission(_request(as_job(job), output, team, request_id, resume=resume))
 
 
 def script(
@@ -145,7 +158,7 @@ def _request(
         raise InputError("a path, name or word of the job is not valid UTF-8; rename it") from None
 
 
-def _as_job(job: JobSource) -> Job:
+def as_job(job: JobSource) -> Job:
     if isinstance(job, Job):
         return job
     return Job.from_dict(job) if isinstance(job, dict) else Job.from_file(job)

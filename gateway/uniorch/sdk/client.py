@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,9 @@ from uniorch.rpc.convert import from_message
 from uniorch.rpc.errors import calling
 from uniorch.sdk import calls
 from uniorch.sdk.calls import ClusterSource, JobSource, Patience
+from uniorch.sdk.files import sending
+from uniorch.sdk.files.link import Connection, OnProgress
+from uniorch.sdk.files.transfers import Transfers, fetch_run
 from uniorch.v1 import hhem_pb2 as pb
 from uniorch.v1 import hhem_pb2_grpc
 
@@ -31,11 +35,13 @@ class Client:
         token: str | None = None,
         state: str | Path | None = None,
         ca: str | Path | None = None,
+        on_transfer: OnProgress | None = None,
     ) -> None:
         endpoint = calls.locate(address, token, state, ca)
         self._name, self._metadata = endpoint.name, bearer(endpoint.token)
         self._channel = open_channel(grpc, endpoint.address, endpoint.authority)
         self._stub = hhem_pb2_grpc.HhemServiceStub(self._channel)
+        self._files = Transfers(Connection(endpoint, self._channel), on_transfer)
 
     def __enter__(self) -> Client:
         return self
@@ -70,13 +76,30 @@ class Client:
 
         ``described`` is a cluster file, whose nodes are planned for together with those that have joined.
         """
-        return from_message(self._call(self._stub.PlanJob, calls.plan_request(job, described), SLOW_CALL_SECONDS), Plan)
+        request = calls.plan_request(job := calls.as_job(job), described)
+        if self._files.sending:
+            sending.add_planning_files(self._files.link(0), job, request)
+        return from_message(self._call(self._stub.PlanJob, request, SLOW_CALL_SECONDS), Plan)
 
     def submit(
         self, job: JobSource, output: str | Path, *, resume: bool = False, team: str = "", request_id: str | None = None
     ) -> JobStatus:
-        """Repeating a call with the same ``request_id`` returns the first job and starts no other."""
-        return self._submit(calls.training(job, output, resume, team, request_id))
+        """Sends the files that the head does not see.
+
+        Repeating a call with the same ``request_id`` returns the first job and starts no other.
+        """
+        submission = calls.training(job := calls.as_job(job), output, resume, team, request_id)
+        if not self._files.sending:
+            return self._submit(submission)
+        return from_message(sending.submit(self._files.link(), job, submission.request), JobStatus)
+
+    def fetch(self, output: str | Path, *, job_id: str | None = None, drop: bool = False) -> JobStatus | None:
+        """Brings into ``output`` what the head keeps of its run, which ``drop`` then removes there.
+
+        Returns the job's status, or None if there was nothing to fetch. Following a job to its end fetches too.
+        With a ``job_id``, ``output`` may be a new folder on any machine.
+        """
+        return fetch_run(self._files.link(), output, job_id, drop)
 
     def run(
         self,
@@ -112,6 +135,13 @@ class Client:
 
     def logs(self, job_id: str, *, follow: bool = False) -> Iterator[JobEvent]:
         """The job's events so far, or with ``follow`` until it ends. A restart of the head loses none."""
+        with closing(self._files.follower()) as follower, closing(self._events(job_id, follow)) as events:
+            for event in events:
+                if follow and follower.note(event):
+                    follower.finish()
+                yield event
+
+    def _events(self, job_id: str, follow: bool) -> Generator[JobEvent, None, None]:
         request, patience = pb.WatchJobRequest(job_id=job_id, past_only=not follow), Patience(0)
         while True:
             responses = self._stub.WatchJob(request, metadata=self._metadata)

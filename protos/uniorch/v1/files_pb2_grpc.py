@@ -85,7 +85,7 @@ class FileServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListKeptRun(self, request, context):
-        """The run of a job whose home the head keeps; NOT_FOUND for any other.
+        """A run whose home the head keeps, or until shortly after the job's end one whose output it sees. Else NOT_FOUND.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -22,6 +22,8 @@ from uniorch.core.resources import Script
 from uniorch.core.scheduling import Policy, Quota
 from uniorch.core.status import Holder, JobStatus, NodeStatus, QuotaUse
 from uniorch.hhem.execution.supervisor import Wiring
+from uniorch.hhem.files.hub import Hub
+from uniorch.hhem.files.placement import Placement
 from uniorch.hhem.planning.planner import plan_job
 from uniorch.hhem.scheduling.admission import Admission
 from uniorch.hhem.scheduling.scheduler import Scheduler
@@ -42,14 +44,17 @@ _PATH_FIELDS = ("model", "tokenizer", "layer_times", "factory")
 class Head:
     """The operations behind HHEM's RPCs, which check the caller's rights."""
 
-    def __init__(self, wiring: Wiring, policy: Policy) -> None:
+    def __init__(self, wiring: Wiring, policy: Policy, hub: Hub) -> None:
+        self._hub = hub
         self.wiring, self._jobs, self._fleet = wiring, wiring.jobs, wiring.fleet
         self._admission = Admission(wiring.fleet, wiring.cost_models, wiring.fabric.leaves)
         self.scheduler = Scheduler(wiring, self._admission, policy)
 
     async def plan(self, caller: Caller, job: Job, described: ClusterFile | None, source: str) -> Plan:
         """On the nodes that are up, and those ``described`` in the cluster file that ``source`` names."""
-        await self._check_paths(caller, job, "")
+        await self.check_paths(caller, job, "")
+        if (offered := self._hub.by_id(job.files)) and not caller.sees(offered.team):
+            raise NotFoundError("files: the team has made no such offer; offer the job's files again")
         await self._fleet.profile()
         catalogue = self.wiring.cost_models.catalogue(described.chips if described else ())
         absent = list(catalogue.described(described.nodes, source or "cluster")) if described else []
@@ -70,17 +75,23 @@ class Head:
         if known := self._jobs.store.by_request(team, request.request_id):
             return self.status(caller, known.id)
         work = work_from_message(request)
-        steps_left = await self._check_submission(Caller(caller.user, team, caller.role), request, work)
+        placement = (
+            self._hub.offered(team, work.files, request.output) if isinstance(work, Job) and work.files else None
+        )
+        steps_left = await self._check_submission(Caller(caller.user, team, caller.role), request, work, placement)
         self.wiring.teams.refresh()
         await self._admission.admit(work, self.wiring.teams.limits(team), steps_left)
+        job_id = secrets.token_hex(6)
+        if placement:
+            await self._hub.prepare(job_id, placement)
         if known := self._jobs.store.by_request(team, request.request_id):  # A retry has overtaken this call.
             return self.status(caller, known.id)
         if len(self._jobs.entries) >= MAX_UNFINISHED_JOBS:
             raise LimitError(f"{MAX_UNFINISHED_JOBS:,} jobs are unfinished, which is the limit; try again later")
-        if isinstance(work, Job) and os.path.normpath(request.output) in self._jobs.outputs:
+        if isinstance(work, Job) and self._is_taken(os.path.normpath(request.output), team, caller.user, placement):
             raise InputError(f"{request.output}: an unfinished job has this output; cancel it, or give a new folder")
         status = JobStatus(
-            id=secrets.token_hex(6),
+            id=job_id,
             name=work.name,
             state=JobState.QUEUED.value,
             output=request.output and os.path.normpath(request.output),
@@ -95,6 +106,8 @@ class Head:
             chips=work.scheduling.chips,
         )
         self._jobs.add(request, work, status)
+        if placement:
+            self._hub.placements[job_id] = placement
         self.scheduler.wake(urgent=False)
         return status
 
@@ -141,9 +154,21 @@ class Head:
             scripts = ((each.status.team, each.work) for each in entries if isinstance(each.work, Script))
             needed = {uploads.path(team, script.upload) for team, script in scripts if script.upload}
             await asyncio.to_thread(uploads.sweep, needed)
+            await self._hub.sweep()
             await asyncio.sleep(SWEEP_SECONDS)
 
-    async def _check_submission(self, caller: Caller, request: pb.SubmitJobRequest, work: Job | Script) -> int:
+    def _is_taken(self, output: str, team: str, user: str, placement: Placement | None) -> bool:
+        """The output of a run that the head keeps is a folder on its user's own machine."""
+        if placement and self._hub.is_in_use(placement):
+            return True
+        if (other := self._jobs.outputs.get(output)) is None:
+            return False
+        kept = any(each and each.is_kept for each in (placement, self._hub.placements.get(other.status.id)))
+        return not kept or (other.status.team, other.status.user) == (team, user)
+
+    async def _check_submission(
+        self, caller: Caller, request: pb.SubmitJobRequest, work: Job | Script, placement: Placement | None
+    ) -> int:
         """Returns the steps that are known to be left to do."""
         if len(request.request_id) > MAX_REQUEST_ID_CHARACTERS:
             raise InputError(f"request_id: use at most {MAX_REQUEST_ID_CHARACTERS} characters")
@@ -151,18 +176,20 @@ class Head:
         if (output or isinstance(work, Job)) and not (
             output.startswith("/") and "\0" not in output and len(output) < 4096
         ):
-            raise InputError("output: should be an absolute path that every node sees")
-        await self._check_paths(caller, work, output)
+            raise InputError("output: should be an absolute path")
+        await self.check_paths(caller, work, output)
         if isinstance(work, Script):
             if work.upload and not self.wiring.uploads.path(caller.team, work.upload).exists():
                 raise InputError("upload: the team has none with this id; send the working folder first")
             return 0
         if work.factory is None and work.data is None:
             raise work.error("data", MISSING_DATA)
-        saved = await asyncio.to_thread(OutputFolder(Path(output)).checkpoint_steps) if request.resume else []
+        run = OutputFolder(Path(placement.home if placement and placement.is_kept else output))
+        saved = await asyncio.to_thread(run.checkpoint_steps) if request.resume else []
+        saved += placement.seeded_steps if placement else []
         return max(0, known_steps(work) - max(saved, default=0))
 
-    async def _check_paths(self, caller: Caller, work: Job | Script, output: str) -> None:
+    async def check_paths(self, caller: Caller, work: Job | Script, output: str) -> None:
         """Refuses a path that lies in the output folder of another team's job."""
         if caller.is_admin:
             return

@@ -15,10 +15,13 @@ from uniorch.core.cluster import Node
 from uniorch.core.errors import InputError, suggest
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.scheduling import DEFAULT_POLICY, policies
-from uniorch.hhem.cost.builder import CostModelBuilder
 from uniorch.hhem.cost.factors import FactorFile
 from uniorch.hhem.execution.supervisor import Wiring
 from uniorch.hhem.fabric.service import Fabric
+from uniorch.hhem.files.hub import Hub
+from uniorch.hhem.files.planning import UploadedCostModels
+from uniorch.hhem.files.relay import Relay
+from uniorch.hhem.files.servicer import FileServicer
 from uniorch.hhem.head import Head
 from uniorch.hhem.state.fleet import Fleet
 from uniorch.hhem.state.jobs import Jobs
@@ -32,8 +35,8 @@ from uniorch.rpc.server import serving
 from uniorch.rpc.state import StateFolder
 from uniorch.rpc.tasks import in_background
 from uniorch.rpc.uploads import Uploads
+from uniorch.v1 import files_pb2_grpc, hhem_pb2_grpc, job_pb2, plan_pb2
 from uniorch.v1 import hhem_pb2 as pb
-from uniorch.v1 import hhem_pb2_grpc, job_pb2, plan_pb2
 
 DEFAULT_SAMPLED_STEPS, MAX_SAMPLED_STEPS = 200, 1000
 MAX_PAGE_BYTES = 4 << 20
@@ -146,18 +149,22 @@ async def serve_hhem(state: StateFolder, listen: str, plugins: Plugins, settings
         peers = await stack.enter_async_context(aclosing(Peers(state)))
         fleet, jobs = Fleet(peers, store), Jobs(store)
         fabric = Fabric(state.path, fleet, lambda: {team for _, _, team, _ in store.allocations()})
-        cost_models = CostModelBuilder(
-            plugins, settings.factors or FactorFile(state.path / "factors.json", lasting_nodes=True)
-        )
-        head = Head(Wiring(peers, fleet, jobs, cost_models, teams, Uploads(state.path / "uploads"), fabric), policy)
+        hub = Hub(state.path / "files", jobs, teams)
+        relay = await stack.enter_async_context(aclosing(Relay(hub, jobs, fleet, teams)))
+        factors = settings.factors or FactorFile(state.path / "factors.json", lasting_nodes=True)
+        cost_models, uploads = UploadedCostModels(plugins, factors, hub), Uploads(state.path / "uploads")
+        head = Head(Wiring(peers, fleet, jobs, cost_models, teams, uploads, fabric), policy, hub)
 
         def register(server: grpc.aio.Server) -> None:
             hhem_pb2_grpc.add_HhemServiceServicer_to_server(HhemServicer(head), server)
+            files = FileServicer(hub, relay, head.status, head.check_paths)
+            files_pb2_grpc.add_FileServiceServicer_to_server(files, server)
             fabric.register(server)
 
+        relay.adopt()
         head.scheduler.adopt()
         await stack.enter_async_context(in_background(head.scheduler.run(), head.sweep_uploads(), fabric.run()))
-        services = ["uniorch.v1.HhemService", "uniorch.v1.FabricService"]
+        services = ["uniorch.v1.HhemService", "uniorch.v1.FabricService", "uniorch.v1.FileService"]
         address = await stack.enter_async_context(serving(listen, state, services, register))
         stack.enter_context(state.announced("hhem", address))
         yield address

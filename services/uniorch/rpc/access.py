@@ -31,6 +31,14 @@ ROLES: Mapping[str, tuple[Role, ...]] = {
         )
         for method in methods.split()
     },
+    **{
+        f"/uniorch.v1.FileService/{method}": roles
+        for roles, methods in (
+            (_WRITE, "OfferFiles PutFile ListKeptRun ReadKeptRun DropKeptRun"),
+            (("agent",), "GetJobFiles ReadFile ListRun WriteRun ChangeRun"),
+        )
+        for method in methods.split()
+    },
     "/uniorch.v1.TcclService/ReportHeartbeats": ("agent",),
     "/uniorch.v1.FabricService": ("admin",),
     "/grpc.health.v1.Health": (*_READ, "agent"),

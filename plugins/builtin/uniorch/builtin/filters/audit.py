@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 # For each user, so that a flood of refusals cannot push the changes out of the log.
 REFUSALS_PER_SECOND, REFUSALS_AT_ONCE = 1, 200
 
-_READS = ("Get", "List", "Sample", "Watch", "Plan", "Report")
+_READS = ("Get", "List", "Sample", "Watch", "Plan", "Report", "Read", "Offer")
 # The fields that say what a request is about. Commands and environments may hold secrets, and are left out.
 _SUBJECTS = ("job_id", "request_id", "id", "team", "node", "action", "force")
 _MAX_CHARACTERS = 300
@@ -78,7 +78,11 @@ class Audit(Filter):
         self._append(json.dumps({key: value for key, value in record.items() if value}).encode() + b"\n")
 
     def _is_routine(self, call: Call, outcome: Outcome) -> bool:
-        """Agents register every few seconds. The first time for each token and node is enough."""
+        """Agents register every few seconds, and a file has many pieces. The first of each is enough."""
+        if call.method in ("WriteRun", "ChangeRun"):  # A job's own work.
+            return outcome.code != "PERMISSION_DENIED"
+        if call.method == "PutFile":
+            return outcome.code == "OK" and call.message().offset_bytes > 0
         if call.method != "RegisterNode":
             return False
         if outcome.code != "OK":

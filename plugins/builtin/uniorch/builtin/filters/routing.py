@@ -8,9 +8,17 @@ from pydantic import field_validator
 
 from uniorch.gateway.filter import Call, Filter, FilterOptions
 
+_FILE_METHODS = ("OfferFiles", "PutFile", "ListKeptRun", "ReadKeptRun", "DropKeptRun")
+
 
 class RouteOptions(FilterOptions):
     to: str
+
+    @field_validator("methods")
+    @classmethod
+    def _with_the_jobs_files(cls, methods: tuple[str, ...]) -> tuple[str, ...]:
+        """They must be on the head that gets the job."""
+        return (*methods, *_FILE_METHODS) if "submitjob" in map(str.lower, methods) else methods
 
     @field_validator("to")
     @classmethod
