@@ -92,20 +92,8 @@ def _show(progress: Progress, event: object, before: JobStatus) -> None:
         progress.say(progress_line(event))
     elif isinstance(event, LogLine):
         progress.say(f"[{event.node}] {event.text}")
-    elif not isinstance(event, JobStatus):
-        return
-    elif event.state == "queued" and event.attempt:
-        progress.say(f"Restarting from the last checkpoint: {event.reason}")
-    elif event.state == "queued" and event.reason:
-        progress.say(f"Waiting: {event.reason}")
-    elif event.state == "starting" and event.plan and before.state == "running":
-        cuts = ", ".join("/".join(str(stage.layers) for stage in each.stages) for each in event.plan.replicas)
-        progress.say(f"The devices' speeds have changed, so the layers move to {cuts}.")
-    elif event.state == "starting" and event.plan:
-        progress.begin(event.plan)
-        progress.say("Loading the model and data.")
-    elif event.state == "running" and event.step:
-        progress.say(f"Resuming after step {event.step}.")
+    elif isinstance(event, JobStatus):
+        progress.status(event, before)
 
 
 async def _stop_when_asked(

@@ -15,7 +15,7 @@ from uniorch.core.errors import (
 )
 from uniorch.core.job import Job
 from uniorch.core.plan import Plan
-from uniorch.core.status import JobStatus, LogLine, NodeStatus, QuotaUse
+from uniorch.core.status import Interruption, JobStatus, LogLine, NodeStatus, QuotaUse
 from uniorch.core.worker_protocol import Saved, StepReport
 from uniorch.sdk.async_client import AsyncClient
 from uniorch.sdk.client import Client
@@ -26,6 +26,7 @@ __all__ = [
     "Client",
     "Device",
     "InputError",
+    "Interruption",
     "Job",
     "JobStatus",
     "LimitError",

@@ -21,13 +21,12 @@ from uniorch.core.plan import Plan
 from uniorch.core.resources import Script
 from uniorch.core.scheduling import Policy, Quota
 from uniorch.core.status import Holder, JobStatus, NodeStatus, QuotaUse
-from uniorch.hhem.execution.supervisor import Wiring
+from uniorch.hhem.execution.wiring import Wiring
 from uniorch.hhem.files.hub import Hub
 from uniorch.hhem.files.placement import Placement
 from uniorch.hhem.planning.planner import plan_job
 from uniorch.hhem.scheduling.admission import Admission
 from uniorch.hhem.scheduling.scheduler import Scheduler
-from uniorch.hhem.scheduling.snapshot import is_preemptible
 from uniorch.hhem.state.fleet import Member
 from uniorch.hhem.state.jobs import known_steps
 from uniorch.hhem.state.transitions import JobState
@@ -136,11 +135,6 @@ class Head:
                 yield NodeStatus(
                     node.name, "draining" if held else "drained", member.drained, node.address, node.devices, held
                 )
-
-    def evict(self, node: str) -> None:
-        for run in self.scheduler.runs.values():
-            if is_preemptible(run.entry) and any(device.startswith(f"{node}/") for device in run.entry.status.devices):
-                run.stop(run.stopping or f"node '{node}' is drained")
 
     def quotas(self) -> list[QuotaUse]:
         self.wiring.teams.refresh()

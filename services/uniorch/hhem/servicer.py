@@ -16,7 +16,7 @@ from uniorch.core.errors import InputError, suggest
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.scheduling import DEFAULT_POLICY, policies
 from uniorch.hhem.cost.factors import FactorFile
-from uniorch.hhem.execution.supervisor import Wiring
+from uniorch.hhem.execution.wiring import Wiring
 from uniorch.hhem.fabric.service import Fabric
 from uniorch.hhem.files.hub import Hub
 from uniorch.hhem.files.planning import UploadedCostModels
@@ -51,7 +51,8 @@ class HhemServicer(hhem_pb2_grpc.HhemServiceServicer):
         self._fleet.register(
             from_message(request.node, Node), from_message(request.access, AgentAccess), request.head_host
         )
-        stale = [each for each in request.attempts if not self._head.scheduler.is_current(each.job_id, each.attempt)]
+        is_current = self._head.scheduler.is_current
+        stale = [each for each in request.attempts if not is_current(each.job_id, each.attempt, request.node.name)]
         return pb.RegisterNodeResponse(head_host=self._fleet.head_host, stale_attempts=stale)
 
     async def ListNodes(self, request: pb.ListNodesRequest, context: Any) -> pb.ListNodesResponse:
@@ -68,7 +69,7 @@ class HhemServicer(hhem_pb2_grpc.HhemServiceServicer):
         else:
             self._fleet.drain(request.node, None if request.action == request.ACTION_RESUME else request.reason)
         if request.action == request.ACTION_EVICT:
-            self._head.evict(request.node)
+            self._head.scheduler.evict(request.node)
         return to_message(next(self._head.nodes(current_caller.get(), [member])), pb.NodeStatus)
 
     async def ListLinks(self, request: pb.ListLinksRequest, context: Any) -> pb.ListLinksResponse:
@@ -153,7 +154,7 @@ async def serve_hhem(state: StateFolder, listen: str, plugins: Plugins, settings
         relay = await stack.enter_async_context(aclosing(Relay(hub, jobs, fleet, teams)))
         factors = settings.factors or FactorFile(state.path / "factors.json", lasting_nodes=True)
         cost_models, uploads = UploadedCostModels(plugins, factors, hub), Uploads(state.path / "uploads")
-        head = Head(Wiring(peers, fleet, jobs, cost_models, teams, uploads, fabric), policy, hub)
+        head = Head(Wiring(peers, fleet, jobs, cost_models, teams, uploads, fabric, hub.home_of), policy, hub)
 
         def register(server: grpc.aio.Server) -> None:
             hhem_pb2_grpc.add_HhemServiceServicer_to_server(HhemServicer(head), server)
