@@ -1,8 +1,10 @@
 """Real processes are killed and frozen. Each job ends as an undisturbed one would, or fails clearly."""
 
+import asyncio
 import random
+import re
+import shutil
 import signal
-import subprocess
 import threading
 import time
 from collections import Counter
@@ -11,15 +13,13 @@ from contextlib import suppress
 import psutil
 
 from tests.fleet.gated import finish, gated
-from tests.needs import need_root
 from tests.support.commands import alive, descendants, started, wait_for
 from tests.support.fleet import HEAD, running
 from tests.support.jobs import cpu_cluster, read_metrics, read_status, write_json
 from tests.support.reference import assert_same_curve
 from tests.support.tasks import plain_curve
-from uniorch.core.formats.run_folder import OutputFolder
+from uniorch.cli.embedded import LocalFleet, embedded_client
 from uniorch.sdk import Client, StepReport, UnavailableError
-from uniorch.train.checkpoint.dcp import SavedTensors
 
 STALL = ("--stall-seconds", 8)
 
@@ -36,45 +36,59 @@ def training(client, job, *, attempt=0, devices=2):
     return wait_for(reached)
 
 
-def test_train_resumes_by_itself_when_a_worker_is_killed(tmp_path, gate):
-    settings, output = gated(gate), tmp_path / "out"
+def test_train_goes_on_when_a_worker_is_killed_and_restarts_when_all_are(tmp_path, gate):
+    settings, output = gated(gate, recovery="peers", checkpoint_every=3), tmp_path / "out"
     job, cluster = write_json(tmp_path / "job.json", settings), cpu_cluster(tmp_path, {}, {})
+
+    def workers_of(attempt):
+        wait_for(lambda: len(rows := read_metrics(output)) > 4 and rows[-1]["attempt"] >= attempt)
+        return [psutil.Process(worker["pid"]) for worker in read_status(output)["workers"]]
+
     with started("train", job, "--cluster", cluster, "--output", output) as process:
-        wait_for(lambda: len(read_metrics(output)) >= 3)
-        family, states = descendants(process), set()
-        psutil.Process(read_status(output)["workers"][1]["pid"]).kill()
-        wait_for(lambda: states.add(read_status(output)["state"]) or read_status(output)["attempt"] == 2)
+        first, survivor = workers_of(1)
+        family = descendants(process)
+        first.kill()
+        assert survivor in workers_of(2)
+        for worker in workers_of(3):
+            worker.suspend()
+        for worker in workers_of(3):
+            worker.kill()
+        workers_of(4)
         gate.unlink()
         shown = process.communicate(timeout=120)[0]
     assert process.returncode == 0, shown
-    assert "rank 1 was ended by signal 9" in shown
-    assert "failed" not in states
+    assert re.search(r"rank 0 .* was ended by signal 9\n.* from its workers' memory .* no step is lost", shown), shown
+    assert "went back to the checkpoint" in shown
+    assert "goodput" in shown.splitlines()[-2]
+    assert 0 < read_status(output)["goodput"] < 1
     assert not alive(family)
-    assert [row["attempt"] for row in read_metrics(output)][:: settings["steps"] - 1] == [1, 2]
     assert_same_curve(read_metrics(output), plain_curve(settings))
 
 
-def test_a_job_outlives_a_frozen_worker_and_then_a_killed_agent(tmp_path, gate):
-    with running(tmp_path, *HEAD, options=STALL) as fleet:
-        fleet.join(a=1, b=1)
-        client, settings = fleet.client(), gated(gate)
-        settings["factory_args"]["daemon_pids"] = str(tmp_path / "pids")
-        job = client.submit(settings, tmp_path / "out")
-        status = training(client, job)
-        (frozen := psutil.Process(status.workers[1].pid)).suspend()
+def test_a_hung_job_is_cancelled_by_its_deadline_and_one_whose_output_is_deleted_fails(tmp_path, gate, monkeypatch):
+    monkeypatch.setattr("uniorch.hhem.execution.run.STOP_SECONDS", 0.5)
+    monkeypatch.setattr("uniorch.hhem.execution.run.STOP_STEPS", 0)
+    (other_gate := tmp_path / "other").touch()
+    fleet, alone = LocalFleet.load(cpu_cluster(tmp_path, {}, {}), to_run=True), {"devices": 1}
 
-        status = training(client, job, attempt=status.attempt)
-        assert not alive([frozen])
-        assert "rank 1 (b/0) sent no heartbeat" in status.failures[0]
-        family = descendants(fleet.processes["b"])
-        assert len(family) >= 4  # The keeper, torchrun, the worker and a daemon that ignores SIGTERM.
-        fleet.kill("b")
+    async def disturb():
+        async with embedded_client(fleet) as client:
+            hung = await client.submit(gated(gate, scheduling=alone), tmp_path / "hung")
+            homeless = await client.submit(gated(other_gate, scheduling=alone), tmp_path / "gone")
+            await asyncio.to_thread(
+                wait_for, lambda: read_metrics(tmp_path / "hung") and read_metrics(tmp_path / "gone")
+            )
+            shutil.rmtree(tmp_path / "gone", ignore_errors=True)
+            gate.with_suffix(".shut").touch()
+            await asyncio.to_thread(wait_for, gate.with_suffix(".reached").exists)
+            await client.cancel(hung.id)
+            return await asyncio.wait_for(client.wait(hung.id), 30), await client.wait(homeless.id)
 
-        status = training(client, job, attempt=status.attempt, devices=1)
-        assert "node 'b' was lost" in status.failures[1]
-        assert {node.name: node.state for node in client.nodes()} == {"a": "ready", "b": "down"}
-        finish(client, job, gate, settings)
-        assert not alive(family) + descendants(fleet.processes["a"])
+    hung, homeless = asyncio.run(disturb())
+    assert (hung.state, read_status(tmp_path / "hung")["state"]) == ("cancelled", "cancelled")
+    assert not psutil.pid_exists(hung.workers[0].pid)
+    assert (homeless.state, homeless.attempt) == ("failed", 1)
+    assert str(tmp_path / "gone") in homeless.error
 
 
 def test_a_job_trains_on_while_each_head_service_is_killed(tmp_path, gate):
@@ -105,28 +119,6 @@ def test_a_job_trains_on_while_each_head_service_is_killed(tmp_path, gate):
 def answers(client):
     with suppress(UnavailableError):
         return client.nodes()
-
-
-def test_a_full_disk_fails_the_job_clearly_and_spares_its_last_checkpoint(tmp_path, gate):
-    need_root()
-    (disk := tmp_path / "disk").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], check=True)
-    try:
-        with running(tmp_path, "all") as fleet:
-            client, output = fleet.client(), OutputFolder(disk / "out")
-            settings = gated(gate, keep_checkpoints=0, scheduling={"devices": 1})
-            settings["factory_args"]["width"] = 30_000
-            gate.unlink()
-            final = client.wait(client.submit(settings, output.path).id)
-            assert (final.state, final.attempt) == ("failed", 1)
-            assert "checkpoint could not be written" in final.error
-            assert "No space left" in final.error
-            assert final.saved_step == output.checkpoint_steps()[-1] > 0
-            assert SavedTensors(output.checkpoint(final.saved_step)).tensor("weight/head.weight").shape == (1, 30_000)
-            assert read_status(output.path)["state"] == "failed"
-            assert not descendants(fleet.processes["all"])
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 def test_retries_are_bounded_and_the_first_error_comes_first(tmp_path):

@@ -64,6 +64,7 @@ class Watched:
 def test_a_job_outlives_every_kind_of_fault_and_loses_no_step(tmp_path):
     traps, output = tmp_path / "traps", tmp_path / "out"
     settings = trapped_settings(traps, recovery="peers", layout={"dp": 3}, eval_every=5, scheduling={"retries": 1})
+    settings["factory_args"]["daemon_pids"] = str(daemons := tmp_path / "daemons")
     with running(tmp_path, *HEAD, env=ENVIRONMENT, options=("--stall-seconds", 6)) as fleet:
         fleet.join(a=2, b=1)
         client = fleet.client()
@@ -109,6 +110,7 @@ def test_a_job_outlives_every_kind_of_fault_and_loses_no_step(tmp_path):
         final = client.wait(job.id)
         why = uniorch("why", job.id, "--state", fleet.state.path).stdout
         assert not alive(job.seen) + descendants(fleet.processes["a"]) + descendants(fleet.processes["b"])
+        assert not any(map(psutil.pid_exists, map(int, daemons.read_text().split())))
         assert not any(node.holders for node in client.nodes())
     assert (final.state, read_status(output)["state"], final.saved_step) == ("cancelled", "cancelled", final.step)
     assert all(each.in_place and each.repeated_steps == 0 for each in final.interruptions)
