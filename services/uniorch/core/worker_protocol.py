@@ -253,12 +253,13 @@ class Failure:
     blamed: tuple[int, ...] = ()
 
 
-def explain_exit(who: str, status: int) -> Failure:
+def explain_exit(who: str, status: int, device: str = "") -> Failure:
     """``status`` is a process's exit status, or minus the signal that ended it."""
+    where = f" on {device}" if device else ""
     if status >= 0:
-        return Failure(f"{who} exited with status {status}; its output is in the job's log", exit_status=status)
+        return Failure(f"{who} exited with status {status}{where}; its output is in the job's log", exit_status=status)
     hint = "; if nobody killed it, the machine ran out of memory" if status == -signal.SIGKILL else ""
-    message = f"{who} was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+    message = f"{who} was ended by signal {-status} ({signal.strsignal(-status)}){where}{hint}"
     return Failure(message, transient=True, exit_status=128 - status)
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import itertools
 import json
+import socket
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from uniorch.core.host.network import listen
 from uniorch.core.status import Exited, LogLine, Worker
 from uniorch.core.worker_protocol import (
     Directive,
@@ -24,7 +26,7 @@ from uniorch.core.worker_protocol import (
     WorkerEnded,
 )
 from uniorch.hal.orders import Order
-from uniorch.hal.overlays import worker_environment
+from uniorch.hal.overlays import listen_in, worker_environment
 from uniorch.hal.processes import ProcessTree
 from uniorch.hal.torchrun import torchrun_command
 from uniorch.rpc.tasks import Signal
@@ -118,6 +120,11 @@ class Attempt(ABC):
         while self._count - max(self._readers.values(), default=self._count) > MAX_UNREAD_EVENTS:
             await self._taken.wait()
 
+    def _listen(self) -> socket.socket:
+        """The listener of the ranks' store, on the job's own address only."""
+        order = self.order
+        return listen_in(order.namespace, order.address) if order.namespace else listen(order.address)
+
 
 class ScriptAttempt(Attempt):
     """A user's script, with all of this node's ranks under one torchrun."""
@@ -151,7 +158,7 @@ class ScriptAttempt(Attempt):
         (self.tree.folder / "ranks.json").write_text(json.dumps(ranks))
         self.say(f"working folder: {work_folder}")
         with ExitStack() as stack:
-            store = stack.enter_context(order.listen()) if self.node == nodes[0] else None
+            store = stack.enter_context(self._listen()) if self.node == nodes[0] else None
             self.rendezvous_port = store.getsockname()[1] if store else order.port
             command = torchrun_command(
                 "uniorch.hal.rank",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import pwd
-import socket
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,10 +12,8 @@ from typing import Any
 
 from uniorch.core.cluster import Device
 from uniorch.core.errors import UniOrchError
-from uniorch.core.host.network import listen
 from uniorch.core.resources import Script
 from uniorch.core.worker_protocol import DEFAULT_STALL_SECONDS, DEVICE_VARIABLE, Assignment
-from uniorch.hal.overlays import listen_in
 
 
 @dataclass(frozen=True)
@@ -49,10 +46,6 @@ class Order:
         """Those that get a worker there: the ranks', the leavers' and the standbys'."""
         members = self.work.members if isinstance(self.work, Assignment) else self.devices
         return list({device.id: device for device in (*members, *self.standbys) if device.node == node}.values())
-
-    def listen(self) -> socket.socket:
-        """The listener of the ranks' store, on the job's own address only."""
-        return listen_in(self.namespace, self.address) if self.namespace else listen(self.address)
 
     def account(self) -> pwd.struct_passwd | None:
         """The Unix user to become; None if that is the agent's own."""

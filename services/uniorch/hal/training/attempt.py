@@ -28,7 +28,7 @@ class TrainingAttempt(Attempt):
         self._launcher = launcher
         self._ranks = {device.id: rank for rank, device in enumerate(order.work.members) if device.node == self.node}
         self.ranks = list(self._ranks.values())
-        self._listener: socket.socket | None = order.listen() if 0 in self.ranks else None
+        self._listener: socket.socket | None = self._listen() if 0 in self.ranks else None
         self.rendezvous_port = self._listener.getsockname()[1] if self._listener else order.port
         self._assignment = replace(order.work, store_address=order.address, store_port=self.rendezvous_port)
         self._directive = Directive()
@@ -113,9 +113,11 @@ class TrainingAttempt(Attempt):
         if not self._deadlock and (stuck := [worker for worker in self._workers.values() if worker.overdue]):
             self._deadlock = asyncio.ensure_future(report(stuck))
 
+    def role_of(self, device: Device) -> str:
+        return f"rank {self._ranks[device.id]}" if device.id in self._ranks else "the standby"
+
     def name_of(self, device: Device) -> str:
-        rank = self._ranks.get(device.id)
-        return f"the standby on {device.id}" if rank is None else f"rank {rank} ({device.id})"
+        return f"{self.role_of(device)} ({device.id})"
 
     def brief(self, worker: WorkerProcess) -> None:
         """Gives a worker that has said hello its assignment."""

@@ -71,7 +71,7 @@ class Launcher:
                 locks=[lock.fileno()],
                 pass_fds=descriptors,
                 account=account,
-                relay=self.relay and partial(self.relay.converse, order.job_id, order.team, account),
+                relay=partial(self.relay.converse, order.job_id, order.team, account) if self.relay else None,
                 namespace=order.namespace,
                 cores=cores.get(device.id),
                 worker=True,

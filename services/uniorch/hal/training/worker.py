@@ -46,6 +46,7 @@ class Employer(Protocol):
 
     def add(self, event: Event) -> None: ...
     def say(self, text: str, *, from_agent: bool = True) -> None: ...
+    def role_of(self, device: Device) -> str: ...
     def name_of(self, device: Device) -> str: ...
     def brief(self, worker: WorkerProcess) -> None: ...
     def on_standby(self, worker: WorkerProcess) -> None: ...
@@ -165,14 +166,14 @@ class WorkerProcess:
 
     def _exit_failure(self, status: int) -> Failure | None:
         attempt = self.attempts[-1]
-        name = attempt.name_of(self.device)
         if status == 0:
-            missed = len(self.attempts) > 1
-            return Failure(f"{name} ended before it could join this attempt", transient=True) if missed else None
+            missed = Failure(f"{attempt.name_of(self.device)} ended before it could join", transient=True)
+            return missed if len(self.attempts) > 1 else None
+        failure = explain_exit(attempt.role_of(self.device), status, self.device.id)
         if status == REPORTED and self._last_report:
             reported_to, report = self._last_report
-            return replace(explain_exit(name, status), secondary=True) if reported_to is attempt else report
-        return explain_exit(name, status)
+            return replace(failure, secondary=True) if reported_to is attempt else report
+        return failure
 
     def _join(self, number: int) -> None:
         while len(self.attempts) > 1 and self.attempts[0].order.attempt < number:
