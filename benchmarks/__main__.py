@@ -15,6 +15,8 @@ BENCHMARKS = {
     "pipeline": (False, False),
     "sharding": (False, False),
     "qlora": (False, False),
+    "recovery": (False, False),
+    "campaign": (False, False),
     "families": (False, False),
     "collectives": (False, False),
     "large_world_start": (False, False),

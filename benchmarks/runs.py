@@ -80,31 +80,38 @@ class Bench:
         }
 
     def uniorch(self, speeds: Sequence[float], on_step: Callable[[Run], None] | None = None, **job: object) -> Run:
-        """``speeds`` holds each device's throttle. No run learns from another, but the devices are measured once."""
-        output, path = self._prepare(job)
+        """``speeds`` holds each device's throttle."""
+        return watch(*self.uniorch_command(speeds, **job), (), on_step)
+
+    def uniorch_command(self, speeds: Sequence[float], **job: object) -> tuple[list, dict[str, str], Path]:
+        """With its environment and its output. No run learns from another, but the devices are measured once."""
+        output, path = self.prepare(job)
         cluster = path.with_suffix(".cluster")
         devices = [{"chip": "cpu", "throttle": speed} for speed in speeds]
         cluster.write_text(json.dumps({"nodes": [{"name": "local", "devices": devices}]}))
         cache = {"XDG_CACHE_HOME": str(self._folder / "cache")}
         (self._folder / "cache/uniorch/factors.json").unlink(missing_ok=True)
-        return watch([UNIORCH, "train", path, "--cluster", cluster, "--output", output], cache, output, (), on_step)
+        return [UNIORCH, "train", path, "--cluster", cluster, "--output", output], cache, output
 
     def peer(
         self, speeds: Sequence[float], *options: str, script: str = "peer.py", threads: int = 1, **job: object
     ) -> Run:
-        """The peer gets the thread and allocator settings of UniOrch's workers, which are faster than the defaults."""
-        output, path = self._prepare(job)
+        output, path = self.prepare(job)
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         command = [*torchrun, f"--nproc-per-node={len(speeds)}", Path(__file__).with_name(script), path, output]
-        environment = CpuBackend().worker_environment([]) | {"OMP_NUM_THREADS": str(threads)}
-        environment |= {
+        return watch([*command, *options], self.peer_environment(threads), output, speeds, None)
+
+    @staticmethod
+    def peer_environment(threads: int = 1) -> dict[str, str]:
+        """The thread and allocator settings of UniOrch's workers, which are faster than the defaults."""
+        return CpuBackend().worker_environment([]) | {
+            "OMP_NUM_THREADS": str(threads),
             "MKL_NUM_THREADS": str(threads),
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
         }
-        return watch([*command, *options], environment, output, speeds, None)
 
-    def _prepare(self, job: dict[str, object]) -> tuple[Path, Path]:
+    def prepare(self, job: dict[str, object]) -> tuple[Path, Path]:
         output = Path(tempfile.mkdtemp(dir=self._folder))
         (path := output.with_suffix(".json")).write_text(json.dumps(self.job | job))
         return output, path
@@ -189,6 +196,6 @@ def _rows(output: Path) -> list[dict]:
 
 
 def _cpu_seconds_beside(root: int, workers: list[int]) -> float:
-    """Of everything but the workers: the four services, the CLI, the keeper and torchrun."""
+    """Of everything but the workers: the four services, the CLI, and the keepers."""
     family = [psutil.Process(root), *psutil.Process(root).children(recursive=True)]
     return sum(sum(process.cpu_times()[:2]) for process in family if process.pid not in workers)

@@ -1,0 +1,1 @@
+"""A seeded campaign of mixed faults against running jobs."""

@@ -1,0 +1,175 @@
+"""Recovery from kills beside torchft, and what peers and checkpoints cost: python -m benchmarks.recovery [PART...]"""
+
+import argparse
+import json
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from benchmarks.report import Target, print_targets
+from benchmarks.rigs.enclosure import enclose
+from benchmarks.rigs.progress import Progress
+from benchmarks.runs import PERIOD_STEPS, SLOW, WARM_UP_STEPS, Bench, full_rows, in_rounds, print_runs, rate, ratios
+from benchmarks.sharding import LARGE_MODEL
+from benchmarks.summed_speed import LONG_STEPS
+
+PARTS = ("kill", "price", "churn", "checkpoint")
+TORCHFT = ["torchft==0.2.0", "opentelemetry-sdk==1.39.1", "opentelemetry-exporter-otlp-proto-http==1.39.1"]
+ENDLESS = {"steps": 10**6, "layout": {"dp": 2}}
+KILL_EVERY_SECONDS = 60
+draw = random.Random(0)
+
+
+@contextmanager
+def running(command, environment, output):
+    with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.DEVNULL) as process:
+        try:
+            yield Progress(output)
+        finally:
+            for each in [process, *psutil.Process(process.pid).children(recursive=True)]:
+                with suppress(psutil.Error):
+                    each.kill()
+
+
+def contenders(bench, torchft):
+    def peer():
+        output, path = bench.prepare({})
+        command = [sys.executable, Path(__file__).with_name("peer_torchft.py"), path, output]
+        return running(command, bench.peer_environment() | {"PYTHONPATH": str(torchft), "RUST_LOG": "off"}, output)
+
+    return {"UniOrch": lambda: running(*bench.uniorch_command([1, 1], **ENDLESS)), "torchft": peer}
+
+
+def with_replicas(count):
+    return lambda row: len(row["samples"]) == count
+
+
+def kill(progress, rank):
+    """At a random moment of a step. Returns when."""
+    progress.pass_time(draw.random() * progress.next_row(with_replicas(2))["step_seconds"])
+    os.kill(json.loads((progress.output / "status.json").read_text())["workers"][rank]["pid"], signal.SIGKILL)
+    return time.monotonic()
+
+
+def after_kills(bench, torchft, kills):
+    """Until the survivor has committed a step. The steps are short, so that they add little."""
+    targets = []
+    for name, start in contenders(bench, torchft).items():
+        with start() as progress:
+            seconds = []
+            for index in range(kills):
+                for _ in range(10):
+                    progress.next_row(with_replicas(2))
+                killed_at = kill(progress, index % 2)
+                seconds.append(progress.next_row(with_replicas(1))["at"] - killed_at)
+        alone = [row for row in progress.rows if with_replicas(1)(row)]
+        share = statistics.mean(sum(row["samples"]) for row in alone) / bench.job["global_batch_size"]
+        print(f"{name}: the survivor's steps take {share:.0%} of the batch.", flush=True)
+        bound = {"at_most": 2} if name == "UniOrch" else {}
+        targets.append(
+            Target.of_rounds(f"{name}: from SIGKILL to the next committed step", seconds, unit=" s", **bound)
+        )
+    return targets
+
+
+def speed_of_minute(progress, victim=None):
+    """Tokens a second by the wall clock."""
+    first = progress.next_row(with_replicas(2))
+    if victim is not None:
+        kill(progress, victim)
+    last = progress.next_row(lambda row: row["at"] >= first["at"] + KILL_EVERY_SECONDS)
+    tokens = {row["step"]: row["input_tokens"] for row in progress.rows if first["step"] < row["step"] <= last["step"]}
+    return sum(tokens.values()) / (last["at"] - first["at"])
+
+
+def under_churn(bench, torchft, kills):
+    """Minutes with a kill and minutes without take turns in one run."""
+    targets = []
+    for name, start in contenders(bench, torchft).items():
+        with start() as progress:
+            for _ in range(2 * WARM_UP_STEPS):
+                progress.next_row(with_replicas(2))
+            pairs = [(speed_of_minute(progress), speed_of_minute(progress, index % 2)) for index in range(kills)]
+        calm, disturbed = map(statistics.median, zip(*pairs, strict=True))
+        print(f"{name}: {calm:,.0f} tokens/s undisturbed, and {disturbed:,.0f} with a kill a minute.", flush=True)
+        bound = {"at_least": 90} if name == "UniOrch" else {}
+        shares = [disturbed / calm for calm, disturbed in pairs]
+        targets.append(Target.of_rounds(f"{name}: speed with a kill a minute", shares, unit="%", **bound))
+    return targets
+
+
+def price_of_peers(bench, rounds):
+    targets = []
+    for name, speeds in {"equal": [1, 1], "unequal": [1, SLOW]}.items():
+        makers = {f"{name}, {kind}": partial(bench.uniorch, speeds, recovery=kind) for kind in ("peers", "checkpoint")}
+        print_runs(runs := in_rounds(makers, rounds))
+        peers, checkpoint = runs.values()
+        losses = [1 - ratio for ratio in ratios(peers, checkpoint)]
+        targets.append(Target.of_rounds(f"{name} cores: speed that peers cost", losses, at_most=3, unit="%"))
+    return targets
+
+
+def checkpoint_pause(folder, saves):
+    """One worker, so that the writer has a core. The pause is the time that passes outside the steps."""
+    every = 8
+    bench = Bench(folder, 10**6, lambda vocabulary: full_rows(vocabulary)[:PERIOD_STEPS], **LARGE_MODEL)
+    shares = []
+    with running(*bench.uniorch_command([1], checkpoint_every=every, keep_checkpoints=1)) as progress:
+        for step in range(every, every * (saves + 1), every):
+            due = progress.next_row(lambda row: row["step"] == step)  # noqa: B023
+            progress.until((progress.output / f"checkpoints/step-{step:08}").exists)
+            writing = time.monotonic() - due["at"]
+            last = progress.next_row()
+            before, during = progress.rows[step - 3 : step], progress.rows[step : last["step"]]
+            stopped = last["at"] - due["at"] - sum(row["step_seconds"] for row in during)
+            print(
+                f"Step {step}: written in {writing:.2f} s, with {stopped:.2f} s outside the steps, which ran at "
+                f"{rate(during) / rate(before):.0%} of their speed before.",
+                flush=True,
+            )
+            shares.append(stopped / writing)
+    return [Target.of_rounds("a checkpoint's pause, of its time to write", shares, at_most=10, unit="%")]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; without any, all")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--torchft", type=Path, default=Path(".torchft").absolute(), help="is installed if missing")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)}")
+    if not options.torchft.exists():  # It pins a protobuf of its own, and shares our torch.
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", options.torchft]
+        subprocess.run([*pip, *TORCHFT[1:]], check=True)
+        subprocess.run([*pip, "--no-deps", "--upgrade", TORCHFT[0]], check=True)
+    enclose()
+    parts, targets = options.parts or PARTS, []
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        bench = Bench(folder, LONG_STEPS)
+        print(f"A Llama of {bench.parameters / 1e6:.1f}M parameters. A throttled core is emulated.")
+        if "kill" in parts:
+            short = Bench(folder, LONG_STEPS, lambda vocabulary: full_rows(vocabulary)[: 2 * PERIOD_STEPS])
+            targets += after_kills(short, options.torchft, 2 * options.rounds)
+        if "price" in parts:
+            targets += price_of_peers(bench, options.rounds)
+        if "churn" in parts:
+            targets += under_churn(bench, options.torchft, options.rounds)
+        if "checkpoint" in parts:
+            targets += checkpoint_pause(folder, options.rounds)
+    print_targets(targets)
+
+
+if __name__ == "__main__":
+    main()
