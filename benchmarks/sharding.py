@@ -20,6 +20,8 @@ FSDP_SETTINGS = {
 # Half of it is the token table and the head, which are the largest units that a worker ever has whole.
 LARGE_MODEL = {"vocab_size": 32000, "hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 8}
 WORKERS = 4
+# FSDP2 keeps its state once, too.
+ONCE = {"recovery": "checkpoint"}
 
 
 def fsdp(bench, speeds, settings, **job):
@@ -29,7 +31,7 @@ def fsdp(bench, speeds, settings, **job):
 def on_equal_cores(bench, rounds):
     """Returns FSDP2's fastest settings too. Memory is compared with that of the same run."""
     makers = {f"FSDP2, {name}": partial(fsdp, bench, [1, 1], name) for name in FSDP_SETTINGS}
-    runs = in_rounds({"UniOrch": partial(bench.uniorch, [1, 1], sharding="full"), **makers}, rounds)
+    runs = in_rounds({"UniOrch": partial(bench.uniorch, [1, 1], sharding="full", **ONCE), **makers}, rounds)
     print_runs(runs)
     best = max(FSDP_SETTINGS, key=lambda name: sum(run.tokens_per_second for run in runs[f"FSDP2, {name}"]))
     ours, theirs = runs["UniOrch"], runs[f"FSDP2, {best}"]
@@ -43,7 +45,7 @@ def on_equal_cores(bench, rounds):
 def on_unequal_cores(bench, rounds, settings):
     """A core alone shards nothing, and so runs at its best."""
     makers = {
-        "UniOrch, full-speed + throttled": partial(bench.uniorch, [1, SLOW], sharding="full", steps=LONG_STEPS),
+        "UniOrch, full-speed + throttled": partial(bench.uniorch, [1, SLOW], sharding="full", steps=LONG_STEPS, **ONCE),
         f"FSDP2, {settings}, full-speed + throttled": partial(fsdp, bench, [1, SLOW], settings, steps=FEW_STEPS),
         "UniOrch, full-speed core alone": partial(bench.uniorch, [1]),
         "UniOrch, throttled core alone": partial(bench.uniorch, [SLOW], steps=FEW_STEPS),
@@ -64,7 +66,7 @@ def saved_memory(folder):
     peaks = {}
     print("\n| sharding | Each worker's peak, MiB |\n|---|---|")
     for sharding in ("optimizer", "full"):
-        run = bench.uniorch([1] * WORKERS, sharding=sharding, layout={"dp": WORKERS}, precision="fp32")
+        run = bench.uniorch([1] * WORKERS, sharding=sharding, layout={"dp": WORKERS}, precision="fp32", **ONCE)
         peaks[sharding] = [run.peak_bytes[pid] for pid in run.pids]
         print(f"| {sharding} | {', '.join(str(each >> 20) for each in peaks[sharding])} |", flush=True)
     least = min(before - after for before, after in zip(*peaks.values(), strict=True))
