@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -52,6 +55,22 @@ def new_group_of_members(purpose: str, ranks: list[int], **options: Any) -> Any:
         return dist.new_group(ranks, **options)
     finally:
         world.group_count = counted
+
+
+@contextmanager
+def fresh_world() -> Iterator[None]:
+    """Around ``init_process_group``, in a process that may have called it before.
+
+    A call that failed leaves torch's count of groups raised, and this rank would name the next world unlike the others.
+    One that succeeds wraps the exception hook once more.
+    """
+    world: Any = dist.distributed_c10d._world
+    world.group_count = 0
+    hook = sys.excepthook
+    try:
+        yield
+    finally:
+        sys.excepthook = hook
 
 
 def forget_forward(stage: Any, microbatch: int) -> None:

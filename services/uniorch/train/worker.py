@@ -11,26 +11,118 @@ import logging
 import os
 import signal
 import sys
-import traceback
 import warnings
+from contextlib import suppress
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
-
-from pydantic import TypeAdapter
+from typing import TYPE_CHECKING
 
 from uniorch.core.chip import backend_of
-from uniorch.core.errors import InputError, UnavailableError, UniOrchError
+from uniorch.core.errors import InputError
 from uniorch.core.host.gc_freeze import gc_frozen_imports
 from uniorch.core.host.plugin_loader import Plugins
-from uniorch.core.worker_protocol import REPORTED, Assignment, Failure, load_plan
-from uniorch.tccl.errors import TcclError
-from uniorch.tccl.topology import Topology
+from uniorch.core.job import Job
+from uniorch.core.worker_protocol import REPORTED, Assignment, load_plan
+from uniorch.train import files
 from uniorch.train.agent_link import AgentLink
+from uniorch.train.attempts.failures import describe
 
-# How long a rank waits for a peer that is alive. Loading a large model or writing its checkpoint takes minutes.
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
-_DEVICE_FAULTS = ("CUDA error", "HIP error", "NCCL error", "HCCL error", "NPU error", "ECC error")
+if TYPE_CHECKING:
+    from uniorch.train.session import Session
+
+log = logging.getLogger(__name__)
+
+
+def serve(link: AgentLink) -> int:
+    """Takes part in one attempt after another, until the job is over. Returns the exit status."""
+    with gc_frozen_imports():
+        from uniorch.tccl.torch import abort
+        from uniorch.train.attempts.world import leave_world
+        from uniorch.train.parallel.interruption import report_to
+        from uniorch.train.session import Session
+
+    report_to(link)
+    link.on_superseded(lambda: abort("a newer attempt has begun"))
+    plugins, session = Plugins.installed(), None
+    while True:
+        assignment = link.next_assignment()
+        try:
+            if session is None:
+                _import_libraries(assignment.job)
+                session = Session(assignment.job, link, lambda: link.directive, plugins)
+            if _attend(files.enter(assignment, link), session, link, plugins):
+                leave_world()
+                return 0
+        except Exception as error:
+            if not link.superseded:
+                failure = describe(error, assignment.rank)
+                link.send(replace(failure, message=files.with_original_paths(failure.message)))
+                if not failure.secondary:
+                    return REPORTED
+            abort("this rank has given up the attempt")
+        leave_world()
+        if session:
+            session.release()
+
+
+def _attend(assignment: Assignment, session: Session, link: AgentLink, plugins: Plugins) -> bool:
+    """One attempt, as a standby, a leaver or a rank of the plan. Returns whether this worker is done."""
+    from uniorch.train.attempts.world import join_world
+    from uniorch.train.checkpoint.average import average_copies
+
+    assert assignment.device is not None
+    backend_of(assignment.device, plugins).attach(assignment.device)  # First, or every library would bind device 0.
+    if assignment.in_place or assignment.rank is None:
+        session.warm_up(assignment)
+    if assignment.rank is None:
+        link.stand_by()
+        return False
+    join_world(assignment, link, plugins)
+    if assignment.leaving:
+        session.hand_over(assignment)
+        link.stand_by()
+        return False
+    if assignment.average:
+        average_copies(assignment, link)
+    elif not session.train(assignment):
+        return False
+    files.home().flush()
+    return True
+
+
+def work(assignment: Assignment, link: AgentLink) -> None:
+    """The only attempt of a worker that torchrun has started."""
+    with gc_frozen_imports():
+        import torch.distributed as dist
+
+        from uniorch.train.attempts.world import COLLECTIVE_TIMEOUT
+        from uniorch.train.session import run_session
+
+    _import_libraries(assignment.job)
+    signals: list[int] = []
+    # torchrun passes on Ctrl-C and a batch system's warning. Both mean: save, then stop.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: signals.append(received))
+    rank = int(os.environ["RANK"])
+    if rank == 0 and assignment.job.recovery == "peers":
+        log.warning("recovery: peers needs 'uniorch train' or a fleet; after a failure here, start again with --resume")
+    device = assignment.plan.devices[rank]
+    backend_of(device, Plugins.installed()).attach(device)  # First, or every rank's library would bind device 0.
+    dist.init_process_group("tccl", timeout=COLLECTIVE_TIMEOUT)
+    run_session(assignment, link, lambda: replace(link.directive, stop=True) if signals else link.directive)
+    dist.destroy_process_group()
+
+
+def _import_libraries(job: Job) -> None:
+    """What the optimizer, the workload and a new rank 0 would import later, and the collector then search."""
+    with gc_frozen_imports():
+        importlib.import_module("torch._dynamo")
+        if job.model:
+            importlib.import_module("transformers.modeling_utils")
+            importlib.import_module("uniorch.train.attempts.model_supplies")
+        if job.tensorboard:
+            with suppress(ImportError):  # Only rank 0 needs it, and will say so.
+                importlib.import_module("torch.utils.tensorboard")
 
 
 def read_assignment() -> Assignment:
@@ -52,60 +144,6 @@ def read_assignment() -> Assignment:
     return Assignment(job, plan, str(options.output.resolve()), options.resume)
 
 
-def work(assignment: Assignment, link: AgentLink) -> None:
-    with gc_frozen_imports():
-        import torch.distributed as dist
-
-        import uniorch.tccl.torch
-        from uniorch.train.checkpoint.average import average_copies
-        from uniorch.train.session import run_session
-
-        # The optimizer and the workload would import these later.
-        importlib.import_module("torch._dynamo")
-        if assignment.job.model:
-            importlib.import_module("transformers.modeling_utils")
-
-    signals: list[int] = []
-    if not link.connected:  # torchrun passes on Ctrl-C and a batch system's warning. Both mean: save, then stop.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda received, _: signals.append(received))
-    if assignment.topology:
-        topology = TypeAdapter(Topology).validate_python(assignment.topology)
-        uniorch.tccl.torch.configure(topology=topology, secret=assignment.secret)
-    device = assignment.plan.devices[int(os.environ["RANK"])]
-    backend_of(device, Plugins.installed()).attach(device)  # First, or every rank's library would bind device 0.
-    if link.connected:
-        store, size = link.store(COLLECTIVE_TIMEOUT), len(assignment.members)
-        dist.init_process_group("tccl", None, COLLECTIVE_TIMEOUT, size, int(os.environ["RANK"]), store)
-    else:
-        dist.init_process_group("tccl", timeout=COLLECTIVE_TIMEOUT)
-    if assignment.average:
-        average_copies(assignment, link)
-    else:
-        run_session(assignment, link, lambda: replace(link.directive, stop=True) if signals else link.directive)
-    dist.destroy_process_group()
-
-
-def describe(error: Exception, rank: int) -> Failure:
-    """Only a fault in the code, ours or a factory's, gets a traceback."""
-    cause: BaseException = error
-    while not isinstance(cause, UniOrchError) and cause.__cause__:  # Torch's pipeline wraps what a stage raises.
-        cause = cause.__cause__
-    if isinstance(cause, TcclError):
-        return Failure(f"rank {rank}: {cause}", secondary=True, transient=True)
-    if isinstance(cause, UniOrchError):
-        return Failure(
-            str(cause), bad_input=isinstance(cause, InputError), transient=isinstance(cause, UnavailableError)
-        )
-    if isinstance(cause, MemoryError) or "out of memory" in str(cause) or "can't allocate memory" in str(cause):
-        return Failure(f"rank {rank} ran out of memory; lower microbatch_size, or set recompute to full")
-    if isinstance(cause, OSError) and cause.strerror:
-        return Failure(f"rank {rank}: {cause.filename or 'input or output'}: {cause.strerror}")
-    traceback.print_exception(error)
-    hardware = any(sign in str(cause) for sign in _DEVICE_FAULTS)
-    return Failure(f"rank {rank}: {type(cause).__name__}: {cause!s:.1000}", transient=hardware)
-
-
 def main() -> int:
     link = AgentLink()
     logging.basicConfig(format="warning: %(message)s")
@@ -114,7 +152,9 @@ def main() -> int:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     link.join()
     try:
-        work(link.next_assignment() if link.connected else read_assignment(), link)
+        if link.connected:
+            return serve(link)
+        work(read_assignment(), link)
     except Exception as error:
         failure = describe(error, int(os.environ.get("RANK", "0")))
         if link.connected:

@@ -69,10 +69,10 @@ def test_t8_each_family_matches_with_all_three_kinds_of_parallelism(tmp_path, ki
 
 def keep_parts(_rank):
     """In a worker: afterwards, reports the weights that its model holds."""
-    from uniorch.train.workloads import causal_lm as language_model
+    from uniorch.train.workloads import kept_stages
 
-    parts, build = [], language_model.build_stages
-    language_model.build_stages = lambda *arguments: parts.extend(build(*arguments)) or parts
+    parts, build = [], kept_stages.build_stages
+    kept_stages.build_stages = lambda *arguments: parts.extend(build(*arguments)) or parts
     return lambda: {name: each.detach().numpy() for part in parts for name, each in part.model.named_parameters()}
 
 

@@ -27,7 +27,8 @@ def scale_rotary_by_sample(model: nn.Module) -> bool:
         kinds = [str(kind) for kind in (rope_type.values() if isinstance(rope_type, dict) else [rope_type])]
         dynamic = any("dynamic" in kind for kind in kinds)
         if dynamic or "longrope" in kinds:
-            module.forward = partial(_by_sample, module.forward, dynamic)
+            if getattr(module.forward, "func", None) is not _by_sample:
+                module.forward = partial(_by_sample, module.forward, dynamic)
             found = True
     return found
 

@@ -25,6 +25,8 @@ from uniorch.train.model.pretrained.base import Base, RecordedBase
 from uniorch.train.model.pretrained.private_api import stays_fp32
 from uniorch.train.model.pretrained.starting_weights import StartingWeights
 from uniorch.train.model.pretrained.weight_map import WeightMap
+from uniorch.train.model.stages.cut import CutError
+from uniorch.train.model.stages.verdict import NO_ANATOMY, CutTrial
 from uniorch.train.private_api import configured_attention
 
 # Release 0.1.0 drew these unit by unit, like every type today, and the others in one go.
@@ -104,6 +106,18 @@ class ModelSource:
         config = self.weights.config
         with self._building(), torch.device("meta"):
             return build_model(config, self._choose_trained, **options)
+
+    @cached_property
+    def outline(self) -> Any:
+        """A meta_model that is only looked at."""
+        return self.meta_model()
+
+    @cached_property
+    def cut_trial(self) -> CutTrial:
+        """Raises CutError for a model that cannot be tried."""
+        if (anatomy := anatomy_of(self.outline, self.family)) is None:
+            raise CutError(NO_ANATOMY)
+        return CutTrial(self.config, self.outline, anatomy, self.family)
 
     def _choose_trained(self, model: Any) -> None:
         """from_pretrained thaws even the weights that a model's constructor freezes."""

@@ -75,8 +75,7 @@ class MfuMeter:
     ) -> None:
         replica, self._peaks, self._dataset = layout.replica, peaks, data
         self._stage_rate = own.flops_per_second * len(layout.stage.devices) if own else math.inf
-        chunks = [layers for position, layers in replica.chunks() if position == layout.position]
-        held = [layer for layers in chunks for layer in model.layers[layers.start : layers.stop]]
+        held = [layer for layers in layout.chunks for layer in model.layers[layers.start : layers.stop]]
         if layout.position == len(replica.stages) - 1:
             held.append(model.head)
         self._flops = model.whole if len(replica.stages) == 1 else Flops.total(held)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import numpy as np
 import torch
 
-from uniorch.core.chip import ChipBackend
+from uniorch.core.errors import StaleAttemptError
+from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.host.deadline import explain
+from uniorch.train.parallel.rank_layout import RankLayout
 
 # In these, libraries set themselves up, layers compile, and the head times the operators.
 WARM_UP_STEPS = 3
@@ -34,10 +35,12 @@ def ranks_to_trace(world_size: int) -> set[int]:
 class Tracer:
     """Records ``steps`` as one Chrome trace for this rank. A profiler that fails costs the trace, and not the run."""
 
-    def __init__(self, steps: range, traces: Path, backend: ChipBackend, rank: int, world_size: int) -> None:
-        self._steps, self._backend = steps, backend
+    def __init__(self, steps: range, run: OutputFolder, layout: RankLayout) -> None:
+        rank, world_size = layout.rank, len(layout.plan.devices)
+        self._steps, self._backend = steps, layout.backend
         self._rank, self._world_size = rank, world_size
-        self._path = traces / f"step-{steps.start:08d}" / f"rank-{rank}.json"
+        self._run = run
+        self._path = run.traces / f"step-{steps.start:08d}" / f"rank-{rank}.json"
         self._wanted = bool(steps) and rank in ranks_to_trace(world_size)
         self._profiler: ExitStack | None = None
 
@@ -53,9 +56,10 @@ class Tracer:
         if self._wanted and step == self._steps.start:
             with self._only_warning():
                 self._path.parent.mkdir(parents=True, exist_ok=True)
-                stack = ExitStack()
-                stack.enter_context(self._backend.profiler(str(self._path)))
-                self._profiler = stack
+                with ExitStack() as stack:
+                    path = stack.enter_context(self._run.staged(self._path))
+                    stack.enter_context(self._backend.profiler(str(path)))
+                    self._profiler = stack.pop_all()
         if self._profiler is None:
             yield
             return
@@ -69,9 +73,15 @@ class Tracer:
             return
         with self._only_warning():
             profiler.close()
-            self._path.stat()  # Torch only logs a file that it could not write.
             if self._rank == 0:
                 self._announce(last_step)
+
+    def close(self) -> None:
+        """Gives up a recording that the end of its attempt has cut short."""
+        profiler, self._profiler = self._profiler, None
+        if profiler is not None:
+            with suppress(Exception), profiler:
+                raise StaleAttemptError("the trace is incomplete")
 
     def _announce(self, last_step: int) -> None:
         ranks = f"{MAX_TRACED_RANKS} of the ranks" if self._world_size > MAX_TRACED_RANKS else "each rank"

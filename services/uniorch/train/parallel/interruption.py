@@ -1,28 +1,46 @@
-"""Ends a worker's attempt from another thread, because a newer one has replaced it.
+"""The places in long work at which a worker shows that it gets on, and learns that its attempt is over.
 
-Collectives are ended by TCCL. This is for the long stretches between them, which ask here as they go.
+TCCL ends the collectives of such an attempt. These are for the stretches between them.
 """
 
 from __future__ import annotations
 
-import threading
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from uniorch.core.errors import StaleAttemptError
 
-superseded = threading.Event()
+
+class Watcher(Protocol):
+    superseded: bool
+
+    def tick(self) -> None: ...
 
 
-def check_attempt(*_: Any) -> None:
-    """Raises once the attempt is superseded. It can serve as a hook."""
-    if superseded.is_set():
-        raise StaleAttemptError("a newer attempt has replaced this one")
+_watcher: Watcher | None = None
 
 
-def check_at_layer(_layer: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
-    """A forward pre-hook, which checks now and again when the backward pass has left the layer."""
-    check_attempt()
+def report_to(watcher: Watcher) -> None:
+    global _watcher
+    _watcher = watcher
+
+
+def check_attempt() -> None:
+    """Raises if a newer attempt has replaced this one."""
+    if _watcher and _watcher.superseded:
+        raise StaleAttemptError("a newer attempt has begun")
+
+
+def advance(*_: Any) -> None:
+    """Counts as progress, and checks the attempt. It can serve as a hook."""
+    if _watcher:
+        _watcher.tick()
+        check_attempt()
+
+
+def advance_at_layer(_layer: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+    """A forward pre-hook. It advances now, and again when the backward pass leaves the layer."""
+    advance()
     if inputs and torch.is_tensor(inputs[0]) and inputs[0].grad_fn is not None:
-        inputs[0].register_hook(check_attempt)
+        inputs[0].register_hook(advance)

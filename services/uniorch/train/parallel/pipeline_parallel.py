@@ -7,6 +7,7 @@ schedule's order, and get each input from it. That is how stages of different te
 from __future__ import annotations
 
 import inspect
+import logging
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
@@ -22,6 +23,7 @@ from uniorch.core.errors import UniOrchError
 from uniorch.core.plan import Pass
 from uniorch.device.dtypes import DTYPES
 from uniorch.train.data.batch import Microbatch
+from uniorch.train.parallel.interruption import advance
 from uniorch.train.parallel.rank_layout import RankLayout
 from uniorch.train.parallel.stage_module import StageModule
 from uniorch.train.parallel.stopwatch import Stopwatch
@@ -29,6 +31,8 @@ from uniorch.train.private_api import allow_any_shape, forget_forward, set_recei
 
 # torch 2.5 has the schedule for uneven rounds under a name of its own.
 _Interleaved = getattr(dist.pipelining, "ScheduleFlexibleInterleaved1F1B", ScheduleInterleaved1F1B)
+# It would print its whole schedule for any exception, also for a peer's death.
+logging.getLogger("torch.distributed.pipelining.schedules").setLevel(logging.CRITICAL)
 
 
 class Pipeline:
@@ -157,6 +161,7 @@ class Pipeline:
                 outputs[chunk, microbatch] = output
 
     def _forward(self, chunk: int, microbatch: int, hidden: torch.Tensor) -> torch.Tensor:
+        advance()
         stage = self._stages[chunk]
         output = stage(self._batches[microbatch], None if stage.first else hidden.to(self._layout.dtype), self._scale)
         if not stage.last:

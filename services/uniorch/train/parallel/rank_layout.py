@@ -41,7 +41,7 @@ class RankLayout:
     """A rank's replica, stage and tensor rank. Only a stage's tensor rank 0 talks to the stages before and after.
 
     ``roles`` lists the ranks that have the same place in replicas of the same cut, and so hold the same shards.
-    ``role_stages`` has one such replica for each role, and the position in it.
+    ``role_stages`` has one such replica for each role, and the position in it. ``chunks`` are this rank's layers.
     """
 
     def __init__(self, plan: Plan, rank: int, plugins: Plugins) -> None:
@@ -63,13 +63,14 @@ class RankLayout:
         self.role_stages = list(role_stages.values())
         self.role = next(role for role, ranks in enumerate(self.roles) if rank in ranks)
         self.replica, self.stage = plan.replicas[self.replica_index], self._stages[rank]
+        self.chunks = [layers for position, layers in self.replica.chunks() if position == self.position]
         self.tensor_source_rank = self._ranks[self.stage.devices[0]]
         self.first_ranks = [self._ranks[replica.stages[0].devices[0]] for replica in plan.replicas]
         self.dtype = DTYPES[self.stage.precision]
         self.role_dtypes = {DTYPES[self._stages[each].precision] for each in self.roles[self.role]}
         own = plan.devices[rank]
-        self._backend = backend_of(own, plugins)
-        self.device = self._backend.attach(own)
+        self.backend = backend_of(own, plugins)
+        self.device = self.backend.attach(own)
         self._holders: dict[tuple[tuple[int, ...], str], Holders] = {}
         self.tensor_group: Any = None
         self.pipeline_group: Any = None
@@ -82,19 +83,19 @@ class RankLayout:
         return self.tensor_rank == 0 and self.position == len(self.replica.stages) - 1
 
     def synchronize(self) -> None:
-        self._backend.synchronize(self.device)
+        self.backend.synchronize(self.device)
 
     def take_overflow_flag(self) -> Any:
-        return self._backend.take_overflow_flag(self.device)
+        return self.backend.take_overflow_flag(self.device)
 
     def stopwatch(self) -> Stopwatch:
-        return Stopwatch(self.device, self._backend)
+        return Stopwatch(self.device, self.backend)
 
     def peak_memory_bytes(self) -> int:
         """The most that this process has held of its device's memory, or 0 where nothing counts that."""
         if self.device.type == "cpu":
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-        return self._backend.memory(self.device).peak_bytes or 0
+        return self.backend.memory(self.device).peak_bytes or 0
 
     def connect(self) -> None:
         """Collective. Groups of different purposes are kept apart, since their calls interleave in no fixed order."""

@@ -11,10 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from uniorch.core.chip import backend_of
 from uniorch.core.data_plane.kernels import default_attention
 from uniorch.core.formats.units import format_bytes
-from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.quantized_base import base_bits, unable_error
 from uniorch.train.model.anatomy import Anatomy, anatomy_of
 from uniorch.train.model.attention_probe import DeviceAttention
@@ -23,10 +21,11 @@ from uniorch.train.model.pretrained.architecture import complete_model
 from uniorch.train.model.quantized.loading import held_bytes, hold_quantized
 from uniorch.train.model.source import ModelSource, allocate
 from uniorch.train.model.stages.cut import CutError, HiddenLayout, StageCut, forget_hollowed
-from uniorch.train.model.stages.dataflow import Dataflow, declared_dataflow, modules_of
-from uniorch.train.model.stages.verdict import NO_ANATOMY, CutTrial
+from uniorch.train.model.stages.dataflow import declared_dataflow, modules_of
+from uniorch.train.model.stages.verdict import CutTrial
 from uniorch.train.parallel.buckets import ShardSpec
 from uniorch.train.parallel.data_parallel import Shard, whole_shards
+from uniorch.train.parallel.interruption import advance, advance_at_layer
 from uniorch.train.parallel.keepalive import peers_kept_waiting
 from uniorch.train.parallel.rank_layout import RankLayout
 from uniorch.train.parallel.stage_module import StageModule
@@ -34,30 +33,46 @@ from uniorch.train.parallel.tensor.plan import tensor_plan
 from uniorch.train.parallel.tensor.sharder import TensorParallel
 from uniorch.train.parallel.weight_users import weight_users
 
-# cuDNN's attention builds a plan for each new length, so it serves only data whose samples are all but equally long.
-_ONE_LENGTH_SHARE = 0.999
+
+def build_stages(
+    source: ModelSource, layout: RankLayout, attention: DeviceAttention, kept: list[StageModule]
+) -> list[StageModule]:
+    """One module for each chunk of this rank's stage, unless those are ``kept`` from an earlier attempt. Collective."""
+    with peers_kept_waiting():
+        stages = kept or _new_stages(source, layout, attention)
+        for stage in stages:
+            if stage.sharder:
+                stage.sharder.regroup(layout.tensor_group)
+            if layout.gathers_during_forward and not stage.weight_users:
+                stage.weight_users = _weight_users(source, stage)
+    return stages
 
 
-def build_stages(source: ModelSource, layout: RankLayout) -> list[StageModule]:
-    """One module for each chunk of this rank's stage. Collective."""
-    job, device = source.job, layout.plan.devices[layout.rank]
-    backend = backend_of(device, Plugins.installed())
+def _new_stages(source: ModelSource, layout: RankLayout, attention: DeviceAttention) -> list[StageModule]:
+    job, device, backend = source.job, attention.device, attention.backend
     if base_bits(job, source.quantization) and not backend.quantized_base(device):
         raise unable_error(job, device)
     source.prefers_eager = default_attention(backend.attention(device)) == "eager"
-    if job.lengths is None or job.lengths.mean_tokens < _ONE_LENGTH_SHARE * job.lengths.most_tokens:
-        torch.backends.cuda.enable_cudnn_sdp(False)
-    with peers_kept_waiting():
-        if job.compile:
-            check_compiler(job, device, layout.device)
-        stages = _StageBuilder(source, layout).build()
-    attention = DeviceAttention(backend, device, layout.stage.precision)
+    if job.compile:
+        check_compiler(job, device, layout.device)
+    stages = _StageBuilder(source, layout).build()
     for stage in stages:
         stage.attention = attention
         stage.model.train()
         if job.compile:
             compile_layers(stage.model, job, device)
     return stages
+
+
+def _weight_users(source: ModelSource, stage: StageModule) -> dict[nn.Module, list[nn.Parameter]]:
+    """A model that is not cut can do without."""
+    if (anatomy := stage.anatomy) is None:
+        return {}
+    if source.family and not stage.cut:
+        return weight_users(stage.model, anatomy, declared_dataflow(source.outline, anatomy, source.family))
+    with suppress(CutError):
+        return weight_users(stage.model, anatomy, source.cut_trial.flow)
+    return {}
 
 
 class _StageBuilder:
@@ -76,23 +91,20 @@ class _StageBuilder:
             self._refuse_shared_weights(stages)
             return stages
         self._check_memory(model)
-        flow = self._dataflow(model, anatomy) if anatomy and self._layout.gathers_during_forward else None
-        return [self._stage(model, anatomy, flow, None)]
+        return [self._stage(model, anatomy, None)]
 
     def _cut_stages(self, model: Any, anatomy: Anatomy | None) -> Iterator[StageModule]:
         trial = None
         try:
-            if anatomy is None:
-                raise CutError(NO_ANATOMY)
-            trial = CutTrial(self._source.config, model, anatomy, self._source.family)
+            trial = self._source.cut_trial
+            assert anatomy is not None
             trial.check([layers.start for _, layers in self._chunks[1:]])
             hidden = HiddenLayout.of(model, anatomy)
         except CutError as error:
             raise self._job.error("layout", self._refusal(model, error, trial)) from None
-        own = [layers for position, layers in self._chunks if position == self._layout.position]
-        for index, layers in enumerate(own):
+        for index, layers in enumerate(self._layout.chunks):
             model = self._source.meta_model() if index else model
-            yield self._stage(model, anatomy, trial.flow, StageCut(model, anatomy, trial.flow, hidden, layers))
+            yield self._stage(model, anatomy, StageCut(model, anatomy, trial.flow, hidden, layers))
 
     def _refusal(self, model: Any, error: CutError, trial: CutTrial | None) -> str:
         remedy = "give each replica one stage, with sharding: full if the model is too large for that"
@@ -104,14 +116,6 @@ class _StageBuilder:
         counts = Counter(shard.spec.name for stage in stages for shard in stage.shards)
         if shared := [name for name, count in counts.items() if count > 1]:
             raise self._job.error("layout", f"two chunks of one stage would both use {shared[0]}; leave out interleave")
-
-    def _dataflow(self, model: Any, anatomy: Anatomy) -> Dataflow | None:
-        """Of a model that is not cut, which can do without."""
-        if self._source.family:
-            return declared_dataflow(model, anatomy, self._source.family)
-        with suppress(CutError):
-            return CutTrial(self._source.config, model, anatomy, None).flow
-        return None
 
     def _check_memory(self, model: Any) -> None:
         """The planner may have had to estimate a model of no known family."""
@@ -127,30 +131,28 @@ class _StageBuilder:
                 f"{format_bytes(device.memory_bytes)}; {remedy}, or use a smaller model",
             )
 
-    def _stage(self, model: Any, anatomy: Anatomy | None, flow: Dataflow | None, cut: StageCut | None) -> StageModule:
+    def _stage(self, model: Any, anatomy: Anatomy | None, cut: StageCut | None) -> StageModule:
         family, layout = self._source.family, self._layout
         unstored = dict(model.named_non_persistent_buffers(remove_duplicate=False))
         stored = [name for name, _ in model.named_buffers() if name not in unstored]
-        stage = StageModule(model, [], cut, needs_padding_mask=not family, buffer_names=stored)
         sharder = self._sharder(model)
+        stage = StageModule(model, [], cut, sharder, anatomy, needs_padding_mask=not family, buffer_names=stored)
         if layout.stage.recompute and not _recompute(model) and self._job.recompute == "full":
             raise self._job.error("recompute", f"{type(model).__name__} does not support it; use none")
         wholes = {shard.spec.name: shard.spec for shard in whole_shards(model, frozen=self._fully_sharded)}
         names = {parameter: name for name, parameter in model.named_parameters()}
         for path in _to_load(model, anatomy, cut, names) if anatomy else [""]:
             self._load(model, path, names, sharder, recurse=not anatomy or path not in anatomy.trunk)
-            if anatomy and anatomy.layer_index(path) is not None and family and family.pack_layer:
-                family.pack_layer(model.get_submodule(path))
+            if anatomy and anatomy.layer_index(path) is not None:
+                if family and family.pack_layer:
+                    family.pack_layer(model.get_submodule(path))
+                model.get_submodule(path).register_forward_pre_hook(advance_at_layer)
         if cut:
             cut.apply(layout.device, layout.dtype)
             forget_hollowed(model)
         for parameter in model.parameters():
             if whole := wholes.get(names.get(parameter, "")):
                 stage.shards.append(Shard(_own_part(whole, parameter, sharder), parameter))
-        if sharder:
-            stage.tensor_group, stage.vocabulary = layout.tensor_group, sharder.vocabulary
-        if anatomy and flow:
-            stage.weight_users = weight_users(model, anatomy, flow)
         return stage
 
     def _sharder(self, model: Any) -> TensorParallel | None:
@@ -170,6 +172,7 @@ class _StageBuilder:
         One that is drawn from the seed is whole until then.
         """
         source, device, unit = self._source, self._layout.device, model.get_submodule(path)
+        advance()
         source.draw(model, path, recurse=recurse, parameters=not self._fully_sharded)
         if sharder and recurse:
             sharder.shard(model, path)
@@ -177,6 +180,7 @@ class _StageBuilder:
         if recurse and not self._fully_sharded:
             hold_quantized(source, model, path, device, self._layout.dtype, cuts)
         for parameter in () if self._fully_sharded else unit.parameters(recurse):
+            advance()
             dtype = self._held_dtype(names.get(parameter, ""), parameter)
             if parameter.is_meta:
                 allocate(parameter, device, dtype)

@@ -6,14 +6,16 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
+from uniorch.tccl.errors import TcclError
 from uniorch.train.data.batch import Batching, Microbatch, collate
 from uniorch.train.data.store import Sample
+from uniorch.train.model.anatomy import Anatomy
 from uniorch.train.model.attention_probe import DeviceAttention
 from uniorch.train.model.loss import PROBE_LOGITS, LogitTransform, VocabularyShard, cross_entropy, linear_cross_entropy
 from uniorch.train.model.packing import is_packing, may_pack, packed_as, set_packing
@@ -21,10 +23,21 @@ from uniorch.train.model.rotary import scale_rotary_by_sample
 from uniorch.train.model.stages.cut import StageCut, forward_text
 from uniorch.train.parallel.data_parallel import Shard
 from uniorch.train.parallel.tensor.operators import enter_stage, leave_stage
+from uniorch.train.parallel.tensor.sharder import TensorParallel
+from uniorch.train.parallel.weight_users import call_before
 
 _TRIAL_LENGTHS = (5, 7)
+_STAND_IN_WEIGHT = 0.01
 # How far a batch's outputs may be from those of its samples alone, by a number's bytes. A leak is far more.
 _TRIAL_TOLERANCE = {4: 1e-4, 2: 5e-2}
+
+
+class Findings(NamedTuple):
+    """What a stage's trials have shown: the ``ways`` to batch in which a sample's result is its own, best first."""
+
+    ways: list[Batching]
+    packing: bool
+    transform: LogitTransform | None
 
 
 @dataclass
@@ -38,8 +51,8 @@ class StageModule:
     model: Any
     shards: list[Shard]
     cut: StageCut | None = None
-    tensor_group: Any = None
-    vocabulary: VocabularyShard = field(default_factory=VocabularyShard)
+    sharder: TensorParallel | None = None
+    anatomy: Anatomy | None = None
     # The known families are strictly causal. Without a mask their attention takes the fastest kernel.
     needs_padding_mask: bool = False
     attention: DeviceAttention | None = None
@@ -55,6 +68,22 @@ class StageModule:
     @property
     def last(self) -> bool:
         return self.cut is None or self.cut.last
+
+    @property
+    def tensor_group(self) -> Any:
+        return self.sharder.group if self.sharder else None
+
+    @property
+    def vocabulary(self) -> VocabularyShard:
+        return self.sharder.vocabulary if self.sharder else VocabularyShard()
+
+    def detach(self) -> None:
+        """Lets go of all that belongs to one attempt: its group, its buckets and its gradients."""
+        if self.sharder:
+            self.sharder.regroup(None)
+        for module in self.weight_users:
+            call_before(module, _nothing)
+        self.model.zero_grad()
 
     def __call__(self, batch: Microbatch, message: torch.Tensor | None = None, loss_scale: float = 1.0) -> torch.Tensor:
         """The last stage returns the summed loss of the batch's targets, and any other its message to the next.
@@ -93,6 +122,27 @@ class StageModule:
         set_stance = getattr(torch.compiler, "set_stance", nullcontext)  # torch 2.5 lacks it.
         with set_stance("force_eager"):  # Each trial would be compiled anew.
             return self._inspect(device, dtype)
+
+    def findings(self, device: torch.device, dtype: torch.dtype) -> Findings:
+        """Inspects the model."""
+        return Findings(self.inspect(device, dtype), is_packing(self.model), self._transform)
+
+    def adopt(self, findings: Findings) -> None:
+        """Leaves the model as the inspection did that found them."""
+        scale_rotary_by_sample(self.model)
+        set_packing(self.model, enabled=findings.packing)
+        self._transform = findings.transform
+
+    def rehearse(self, tokens: int, device: torch.device, dtype: torch.dtype) -> None:
+        """Of a whole model whose trained weights are still to come: pays for what a first step compiles and sets up."""
+        for shard in self.shards:
+            shard.parameter.data = shard.parameter.data.to(dtype).fill_(_STAND_IN_WEIGHT)
+        self.detach()
+        batching = self.inspect(device, dtype)[0]
+        lengths = [tokens] if batching == "single" else [tokens, max(2, tokens // 2)]
+        self.model.train()
+        self(*self._trial(lengths, device, dtype, packed=batching == "packed")).backward()
+        self.model.zero_grad()
 
     def _inspect(self, device: torch.device, dtype: torch.dtype) -> list[Batching]:
         self.model.eval()
@@ -182,6 +232,10 @@ class StageModule:
         return batch, message.to(dtype).to(device)
 
 
+def _nothing() -> None:
+    pass
+
+
 def _balancing_weight(model: Any) -> float:
     owners = model, model.config.get_text_config()
     names = "router_aux_loss_coef", "aux_loss_coef"
@@ -191,6 +245,8 @@ def _balancing_weight(model: Any) -> float:
 def _agrees(trial: Callable[[], torch.Tensor], alone: torch.Tensor, dtype: torch.dtype) -> bool:
     try:
         output = trial()
+    except TcclError:
+        raise
     except (AttributeError, TypeError, ValueError, LookupError, RuntimeError):  # The model reads its mask itself.
         return False
     return bool((output - alone).norm() <= _TRIAL_TOLERANCE[dtype.itemsize] * alone.norm())

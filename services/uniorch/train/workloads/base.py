@@ -39,6 +39,8 @@ class PassResult:
 class Workload(Protocol):
     shards: list[Shard]
     buffers: dict[str, torch.Tensor]
+    # Those of the buffers that no pass changes.
+    frozen: frozenset[str]
     # Modules, and weights that nothing uses before them. Those weights may arrive while the forward pass runs.
     weight_users: dict[nn.Module, list[nn.Parameter]]
     dataset: Any
@@ -46,8 +48,8 @@ class Workload(Protocol):
     # About how many targets a sample has. It keeps scaled gradients in fp16's range until the true count is known.
     nominal_targets: int
 
-    def start(self) -> None:
-        """Collective. The weights now have their values, type and place."""
+    def start(self, *, quietly: bool) -> None:
+        """Collective. The weights now have their values, type and place. ``quietly`` leaves out known warnings."""
 
     def costs(self, dataset: Any, indices: Sequence[int]) -> np.ndarray:
         """What each sample costs, as a multiple of the one that was planned for."""

@@ -4,34 +4,55 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Sequence
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 import torch
 
 from uniorch.core.formats.run_folder import OutputFolder
+from uniorch.core.job import Job
 from uniorch.core.plan import SampleCost
 from uniorch.train.data.batch import Batching, Microbatch, collate, group_samples
 from uniorch.train.data.store import SampleStore
 from uniorch.train.model.source import ModelSource
 from uniorch.train.parallel.host_group import holds_everywhere
+from uniorch.train.parallel.interruption import advance
 from uniorch.train.parallel.rank_layout import RankLayout
-from uniorch.train.parallel.stage_builder import build_stages
+from uniorch.train.parallel.stage_module import Findings
 from uniorch.train.workloads.base import Backward, PassResult, persistent_buffers
+from uniorch.train.workloads.kept_stages import KeptStages
+
+# cuDNN's attention builds a plan for each new length, so it serves only data whose samples are all but equally long.
+_ONE_LENGTH_SHARE = 0.999
 
 log = logging.getLogger(__name__)
 
 
+class Datasets(NamedTuple):
+    """A run's samples. Once they are open, nothing that happens to their files can change them."""
+
+    training: SampleStore
+    held_out: SampleStore | None
+
+    @classmethod
+    def open(cls, job: Job, output: OutputFolder) -> Datasets:
+        training = SampleStore(output.tokens / "data")
+        if training.lengths.mean_tokens < _ONE_LENGTH_SHARE * training.lengths.most_tokens:
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        return cls(training, SampleStore(output.tokens / "eval_data") if job.eval_data or job.eval_fraction else None)
+
+
 class LanguageModelWorkload:
-    def __init__(self, source: ModelSource, output: OutputFolder, layout: RankLayout) -> None:
+    frozen: frozenset[str] = frozenset()
+
+    def __init__(self, source: ModelSource, datasets: Datasets, layout: RankLayout, kept: KeptStages) -> None:
         job = source.job
-        self._layout = layout
-        self.dataset = SampleStore(output.tokens / "data")
-        self.eval_dataset = SampleStore(output.tokens / "eval_data") if job.eval_data or job.eval_fraction else None
+        self._layout, self._kept = layout, kept
+        self.dataset, self.eval_dataset = datasets
         self.nominal_targets = job.sequence_length
         self._sample_cost = layout.plan.sample_cost or SampleCost(per_token=1 / job.sequence_length)
         self._batching: Batching = "single"
-        self._stages = build_stages(source, layout)
+        self._stages = kept.stages_for(source, layout)
         self.shards = [shard for stage in self._stages for shard in stage.shards]
         self.buffers = {} if source.family else self._all_buffers(source)
         self.weight_users = {user: used for stage in self._stages for user, used in stage.weight_users.items()}
@@ -49,13 +70,24 @@ class LanguageModelWorkload:
             for name in self._stages[0].buffer_names
         }
 
-    def start(self) -> None:
+    def start(self, *, quietly: bool) -> None:
         """All ranks take the best way to batch that every stage allows."""
-        layout = self._layout
-        own = self._inspect()
+        layout, own = self._layout, self._kept.findings
+        [all_know] = holds_everywhere([bool(own)])
+        tries_alone = not layout.tensor_group and layout.plan.sharding != "full"
+        if all_know or (own and tries_alone):
+            for stage, findings in zip(self._stages, own, strict=True):
+                stage.adopt(findings)
+        else:
+            own = self._kept.findings = self._inspect()
         best_first = get_args(Batching)
-        allowed = holds_everywhere([all(way in ways for ways in own) for way in best_first])
+        allowed = holds_everywhere([all(way in findings.ways for findings in own) for way in best_first])
         self._batching = best_first[allowed.index(True)]
+        if not quietly:
+            self._warn_of_slow_ways()
+
+    def _warn_of_slow_ways(self) -> None:
+        layout = self._layout
         name = type(self._stages[0].model).__name__
         if layout.rank == 0 and self._batching != "packed" and self.dataset.lengths.ragged:
             how = "are padded" if self._batching == "padded" else "run one at a time"
@@ -63,8 +95,8 @@ class LanguageModelWorkload:
         if layout.reports_loss and not layout.replica_index and not self._stages[-1].chunks_logits:
             log.warning("%s has an unusual head, so all logits are computed; lower microbatch_size if need be", name)
 
-    def _inspect(self) -> list[list[Batching]]:
-        return [stage.inspect(self._layout.device, self._layout.dtype) for stage in self._stages]
+    def _inspect(self) -> list[Findings]:
+        return [stage.findings(self._layout.device, self._layout.dtype) for stage in self._stages]
 
     def _group(self, tokens: list[int], costs: list[float], *, training: bool) -> list[list[int]]:
         """The samples of each micro-batch. It is asked once in every pass, also in one without samples."""
@@ -102,6 +134,7 @@ class LanguageModelWorkload:
         """Gradient accumulation."""
         total = torch.zeros((), device=self._layout.device)
         for batch in batches:
+            advance()
             loss = self._stages[0](batch, loss_scale=scale or 1.0)
             if scale is not None:
                 (loss * scale).backward()

@@ -9,7 +9,6 @@ import os
 import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,12 @@ import torch
 import torch.distributed as dist
 
 from uniorch.core.formats.run_folder import OutputFolder
+from uniorch.core.formats.stand_ins import located
 from uniorch.core.job import Job
 from uniorch.train.data.batch import upload
 from uniorch.train.parallel.data_parallel import whole_shards
+from uniorch.train.parallel.host_group import device_group
+from uniorch.train.parallel.interruption import advance
 from uniorch.train.parallel.rank_layout import RankLayout
 from uniorch.train.task import Task
 from uniorch.train.workloads.base import Backward, PassResult, persistent_buffers
@@ -30,25 +32,32 @@ class FactoryWorkload:
 
     nominal_targets = 1
 
-    def __init__(self, job: Job, output: OutputFolder, layout: RankLayout) -> None:
-        self._job, self._layout = job, layout
-        if layout.plan.sharding == "full":
-            raise job.error("sharding", "a factory builds its model whole on every device; use optimizer")
-        self._task = _build(job)
+    def __init__(self, job: Job, task: Task, layout: RankLayout) -> None:
+        self._job, self._task, self._layout = job, task, layout
         model = self._task.model.to(layout.device, torch.float32)
         self.dataset, self.eval_dataset = self._task.dataset, self._task.eval_dataset
         self.shards, self.buffers = whole_shards(model), persistent_buffers(model)
         self.weight_users: dict[torch.nn.Module, list[torch.nn.Parameter]] = {}  # A loss may use any weight at once.
         if not self.shards or not len(self.dataset):
             raise job.error("factory", "the task needs a model with weights to train, and a data set with samples")
-        for shard in self.shards:  # A factory may not heed the seed. As in DDP, rank 0's weights count.
-            dist.broadcast(shard.parameter.data, 0)
         # Nobody else knows where frozen weights came from, so checkpoints hold them too.
-        self.buffers |= {name: each.data for name, each in model.named_parameters() if not each.requires_grad}
-        if layout.rank == 0 and hasattr(getattr(model, "config", None), "save_pretrained"):
-            model.config.save_pretrained(output.model_files)  # type: ignore[union-attr,operator]
+        frozen = {name: each.data for name, each in model.named_parameters() if not each.requires_grad}
+        self.buffers |= frozen
+        self.frozen = frozenset(frozen)
 
-    def start(self) -> None:
+    def share_first_weights(self) -> None:
+        """Collective. A factory may not heed the seed. As in DDP, rank 0's weights count."""
+        for shard in self.shards:
+            dist.broadcast(shard.parameter.data, 0, device_group())
+
+    def save_config(self, output: OutputFolder) -> None:
+        """For the export of a Hugging Face model."""
+        config: Any = getattr(self._task.model, "config", None)
+        if hasattr(config, "save_pretrained"):
+            with output.staged(output.model_files) as folder:
+                config.save_pretrained(folder)
+
+    def start(self, *, quietly: bool) -> None:
         """The task's model is used as it is."""
 
     def costs(self, dataset: Any, indices: Sequence[int]) -> np.ndarray:
@@ -62,6 +71,7 @@ class FactoryWorkload:
             backward.begin(len(groups))
         loss_sum, count_sum = torch.zeros((), device=layout.device), 0.0
         for group in groups:
+            advance()
             batch = _on_device(task.collate([dataset[index] for index in group]), layout.device)
             lower = torch.autocast(layout.device.type, layout.dtype, enabled=layout.dtype != torch.float32)
             with torch.set_grad_enabled(bool(backward)), lower:
@@ -82,7 +92,8 @@ def _in_groups(items: Sequence[Any], count: int) -> list[Sequence[Any]]:
     return [items[len(items) * index // count : len(items) * (index + 1) // count] for index in range(count)]
 
 
-def _build(job: Job) -> Task:
+def build_task(job: Job) -> Task:
+    """Calls the job's factory."""
     factory = _load(job)
     try:
         inspect.signature(factory).bind(**job.factory_args)
@@ -102,9 +113,10 @@ def _load(job: Job) -> Callable[..., Any]:
     assert job.factory is not None
     name, _, function = job.factory.rpartition(":")
     if name.endswith(".py"):
-        path = Path(name)
+        path = located(name)
         os.chdir(path.parent)
-        sys.path.insert(0, str(path.parent))
+        if sys.path[:1] != [str(path.parent)]:
+            sys.path.insert(0, str(path.parent))
         spec = importlib.util.spec_from_file_location("uniorch_factory", path)
         assert spec is not None and spec.loader is not None
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

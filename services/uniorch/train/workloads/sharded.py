@@ -8,45 +8,46 @@ from functools import partial
 from typing import Any
 
 from uniorch.core.data_plane.transfers import pace_of
-from uniorch.core.formats.run_folder import OutputFolder
-from uniorch.train.data.batch import Batching, group_samples
+from uniorch.train.data.batch import group_samples
 from uniorch.train.model.anatomy import anatomy_of
 from uniorch.train.model.source import ModelSource
+from uniorch.train.parallel.interruption import advance
 from uniorch.train.parallel.keepalive import peers_kept_waiting
 from uniorch.train.parallel.rank_layout import RankLayout
 from uniorch.train.parallel.sharded.hooks import ChunkHooks
 from uniorch.train.parallel.sharded.loading import StageWeights
 from uniorch.train.parallel.sharded.parameters import ShardedParameters
-from uniorch.train.workloads.causal_lm import LanguageModelWorkload
+from uniorch.train.parallel.stage_module import Findings
+from uniorch.train.workloads.causal_lm import Datasets, LanguageModelWorkload
+from uniorch.train.workloads.kept_stages import KeptStages
 
 
 class ShardedWorkload(LanguageModelWorkload):
     """Its stages are built without weights. Every pass takes all holders of those, so the ranks agree on each first."""
 
-    def __init__(self, source: ModelSource, output: OutputFolder, layout: RankLayout) -> None:
-        outline = source.meta_model()
+    def __init__(self, source: ModelSource, datasets: Datasets, layout: RankLayout, kept: KeptStages) -> None:
+        outline = source.outline
         if (anatomy := anatomy_of(outline, source.family)) is None:
             raise source.job.error("sharding", f"{type(outline).__name__} is not one stack of layers; use optimizer")
-        super().__init__(source, output, layout)
+        super().__init__(source, datasets, layout, kept)
         held = StageWeights(self._stages, anatomy, source, layout)
         self.weights = ShardedParameters(held.weights, layout)
         with peers_kept_waiting():
-            self.weights.fill(held.initial_values)
+            self.weights.fill(partial(_initial_values, held))
         self._trying = False
         self._forward_passes: Counter[int] = Counter()
-        chunks = [layers for position, layers in layout.replica.chunks() if position == layout.position]
-        for chunk, (stage, layers) in enumerate(zip(self._stages, chunks, strict=True)):
+        for chunk, (stage, layers) in enumerate(zip(self._stages, layout.chunks, strict=True)):
             hooks = ChunkHooks(stage.model, anatomy, chunk, layers, self.weights.reach)
             stage.run_pass = partial(self._run_forward, hooks, chunk)
 
-    def _inspect(self) -> list[list[Batching]]:
+    def _inspect(self) -> list[Findings]:
         """Stages need unequally many trials, so each goes on until no rank has another."""
         self._trying = True
-        ways = super()._inspect()
+        findings = super()._inspect()
         self._trying = False
         while any(self.weights.begin_passes(0, "trial").values()):
             pass
-        return ways
+        return findings
 
     def _group(self, tokens: list[int], costs: list[float], *, training: bool) -> list[list[int]]:
         """The samples are spread over as many rounds as any replica of this pace needs, the dearest round first."""
@@ -68,3 +69,8 @@ class ShardedWorkload(LanguageModelWorkload):
             self._forward_passes.clear()
         self._forward_passes[chunk] += 1
         return hooks.run_forward(self._forward_passes[chunk] - 1, forward)
+
+
+def _initial_values(held: StageWeights, name: str) -> Any:
+    advance()
+    return held.initial_values(name)

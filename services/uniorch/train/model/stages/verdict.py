@@ -52,6 +52,7 @@ class CutTrial:
 
     def __init__(self, config: Any, model: Any, anatomy: Anatomy, family: ModelFamily | None) -> None:
         self._anatomy, self._family, self._small = anatomy, family, None
+        self._passed: set[tuple[int, ...]] = set()
         try:
             with _aside():
                 self._small, self.flow = _traced_miniature(config, anatomy)
@@ -75,7 +76,7 @@ class CutTrial:
         """Raises CutError unless stages that begin at these layers give the whole model's outputs and gradients."""
         if reason := next(filter(None, map(self.obstacle, boundaries)), None):
             raise CutError(reason)
-        if self._small is None:
+        if self._small is None or tuple(boundaries) in self._passed:
             return
         edges = [0, *boundaries, self._anatomy.layer_count]
         advice = ", which may be mended by output_router_logits: false in its config.json" if self.flow.routers else ""
@@ -93,6 +94,7 @@ class CutTrial:
         for name, expected in whole.items():
             if not (staged[name] - expected).norm() <= _TOLERANCE * max(float(expected.norm()), floor):
                 raise CutError(f"a small instance of it has another {name} when cut{advice}")
+        self._passed.add(tuple(boundaries))
 
     def _believed(self, error: Exception) -> ModelFamily:
         if self._family is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -66,6 +66,12 @@ class TensorParallel:
         family = self.plan.family
         if family and family.adapt_layer and path.rpartition(".")[0] == self.plan.layers:
             family.adapt_layer(model.get_submodule(path), self.rank, self.degree)
+
+    def regroup(self, group: Any) -> None:
+        """From now on the modules sum over this group, in which this rank has the same place."""
+        self.group = group
+        if self.vocabulary.ranks > 1:
+            self.vocabulary = replace(self.vocabulary, group=group)
 
     def _keep(self, weight: nn.Parameter, cut: Cut) -> None:
         shape = list(weight.shape)
