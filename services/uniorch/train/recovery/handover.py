@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
 
@@ -57,12 +57,25 @@ class Settled:
         return self.last.report
 
 
+class _Offer(NamedTuple):
+    """A member's state, the ``attempt`` that it was part of last, and how often it has been ``settled`` on since.
+
+    A member that missed either is stale, even with a later step: the others have dropped that one.
+    """
+
+    attempt: int
+    settled: int
+    state: Settled
+
+    def precedence(self) -> tuple[int, int, Version]:
+        return self.attempt, self.settled, self.state.last.version
+
+
 @dataclass
 class _Parked:
-    """A settled state in host memory, and the last attempt in which this member was known to be up to date."""
+    """A settled state in host memory."""
 
-    settled: Settled
-    attempt: int
+    offer: _Offer
     node: str
     blocks: Blocks
 
@@ -86,24 +99,20 @@ class Handover:
         missing, since the members must then load a checkpoint.
         """
         self._settled = None
-        offers = to_first_rank(self._offer(oldest_attempt), members_group())
-        newest = from_first_rank(
-            max(filter(None, offers), key=lambda offer: offer.last.version, default=None), members_group()
-        )
-        if newest is None:
+        members = members_group()
+        offers = to_first_rank(self._offer(oldest_attempt), members)
+        if not (best := from_first_rank(max(filter(None, offers), key=_Offer.precedence, default=None), members)):
             return None
-        self._park(newest)
+        self._park(best._replace(settled=best.settled + 1))
         own = Pieces(self._parked.node, list(self._parked.blocks)) if self._parked else Pieces("", [])
-        held = to_first_rank(own, members_group())
+        held = to_first_rank(own, members)
         self._holdings = Holdings(held) if held else None
-        missing = from_first_rank(
-            self._holdings.first_incomplete(newest.shapes) if self._holdings else "", members_group()
-        )
-        if missing:
+        missing = self._holdings.first_incomplete(best.state.shapes) if self._holdings else ""
+        if missing := from_first_rank(missing, members):
             self.drop()
-            return replace(newest, missing=missing)
-        self._settled = newest
-        return newest
+            return replace(best.state, missing=missing)
+        self._settled = best.state
+        return best.state
 
     def load(self, trainer: Recoverable | None) -> None:
         """Gives a new trainer the settled state. A member outside the plan has no trainer, and only gives."""
@@ -139,27 +148,28 @@ class Handover:
     def drop(self) -> None:
         self._live = self._parked = self._settled = self._holdings = None
 
-    def _offer(self, oldest_attempt: int) -> Settled | None:
-        if self._live:
-            self._live.update_mirrored()
-        live = self._live
-        if live and live.last and live.attempt >= oldest_attempt:
-            return Settled(live.last, live.own.updates, live.shapes)
-        self._live = None
-        if self._parked and self._parked.attempt < oldest_attempt:
+    def _offer(self, oldest_attempt: int) -> _Offer | None:
+        if self._parked and self._parked.offer.attempt < oldest_attempt:
             self._parked = None
-        return self._parked.settled if self._parked else None
-
-    def _park(self, newest: Settled) -> None:
-        """Keeps of ``newest`` all that this member has or can roll forward to, and lets go of everything else."""
-        version, live = newest.last.version, self._live
-        if self._parked and self._parked.settled.last.version != version:
-            self._parked = None
-        if live and live.prepared == version:
-            live.commit(newest.last)
+        if live := self._live:
             live.update_mirrored()
-        if live and live.last and live.last.version == version:
-            blocks = self._parked.blocks if self._parked else {}
-            blocks |= {piece: tensors for piece, tensors in live.on_host() if piece not in blocks}
-            self._parked = _Parked(newest, live.attempt, live.node, blocks)
+            if live.last and live.attempt >= oldest_attempt:
+                return _Offer(live.attempt, 0, Settled(live.last, live.own.updates, live.shapes))
+        self._live = None
+        return self._parked.offer if self._parked else None
+
+    def _park(self, chosen: _Offer) -> None:
+        """Keeps all that this member has of the chosen state, or can roll forward to it, and lets go of the rest."""
+        last = chosen.state.last
+        if self._parked and self._parked.offer.state.last.version == last.version:
+            self._parked.offer = chosen
+        else:
+            self._parked = None
+        if (live := self._live) and live.prepared == last.version:
+            live.commit(last)
+            live.update_mirrored()
+        if live and live.last and live.last.version == last.version:
+            self._parked = _Parked(
+                chosen, live.node, (self._parked.blocks if self._parked else {}) | dict(live.on_host())
+            )
         self._live = None
