@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from uniorch.core.data_plane.kernels import has_fused_optimizer
+from uniorch.core.data_plane.mirrors import twin_of
 from uniorch.core.errors import UniOrchError
 from uniorch.core.job import Job
 from uniorch.core.worker_protocol import Directive, RankTiming, StepReport
@@ -27,7 +28,7 @@ from uniorch.train.precision import LossScale, OverflowWatch
 from uniorch.train.profiling.operators import OperatorClock, is_timed
 from uniorch.train.recovery.buffers import CommittedBuffers
 from uniorch.train.recovery.commit import Block, Commit, RankState, Update, Version, buffer_blocks
-from uniorch.train.recovery.mirror import Mirrors, twin_of
+from uniorch.train.recovery.mirror import Mirrors
 from uniorch.train.seeds import seed_for
 from uniorch.train.workloads.base import Backward, HasShardedWeights, Workload
 
@@ -70,7 +71,7 @@ class Trainer:
         self._mirrors = Mirrors(layout, mirrors, self.weights, buffers)
         self.optimizer = ZeroOptimizer(job.optimizer, self.weights, has_fused_optimizer(device))
         self._mirrored = ZeroOptimizer(job.optimizer, self._mirrors, has_fused_optimizer(device))
-        self.state = RankState(self.optimizer, self._mirrored, buffers, self.weights.shapes, device.node)
+        self.state = RankState(self.optimizer, self._mirrored, buffers, self.weights.shapes, device.node, layout.device)
         self.loss_scale = LossScale.initial(
             dynamic=any(stage.precision == "fp16" for replica in plan.replicas for stage in replica.stages)
         )

@@ -79,6 +79,10 @@ class Fault:
         monkeypatch.setattr(owner, name, failing)
 
 
+# It has entered the totals' all-reduce, which ends for the others, but never hears the result.
+UNAWARE = Fault("totals", after=True, dies=False)
+
+
 @dataclass
 class Outcome:
     """What one member saw of an attempt. ``blocks`` are all that it held at an undisturbed end."""
@@ -88,7 +92,8 @@ class Outcome:
     scales: list = field(default_factory=list)
     blocks: list = field(default_factory=list)
     eval_loss: float | None = None
-    interrupted: bool = False
+    interrupted: str = ""
+    inspected: object = None
 
 
 class Members:
@@ -121,7 +126,8 @@ class Members:
     ):
         """Trains up to step ``until``. Returns each member's outcome by its device's index, as ``faults`` are given.
 
-        By default each rank's mirror is the next. ``patch(index, monkeypatch)`` runs first in each member.
+        By default each rank's mirror is the next. ``patch(index, monkeypatch)`` runs first in each member,
+        which sends back what that returned as it is at the end.
         """
         job, plan = plan_for({**self._settings, "layout": layout, **keys})
         indices = [int(device.id.rpartition("/")[2]) for device in plan.devices]
@@ -200,9 +206,8 @@ def _serve(index, pipe, prepare):
                 member = _Member()
                 continue
             with pytest.MonkeyPatch.context() as monkeypatch:
-                if order.patch:
-                    order.patch(index, monkeypatch)
-                pipe.send(member.take(order, monkeypatch))
+                outcome = Outcome(inspected=order.patch(index, monkeypatch) if order.patch else None)
+                pipe.send(member.take(order, outcome, monkeypatch))
             if order.fault and order.fault.dies:
                 member = _Member()
     os._exit(0)
@@ -213,8 +218,8 @@ class _Member:
         self._handover, self._kept = Handover(), KeptStages()
         self._task = self._trainer = None
 
-    def take(self, order, monkeypatch):
-        outcome, plan = Outcome(), order.plan
+    def take(self, order, outcome, monkeypatch):
+        plan = order.plan
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(order.port))
         tccl.configure()
         if order.rank < len(plan.devices):

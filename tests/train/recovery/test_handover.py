@@ -8,14 +8,13 @@ import torch
 from tests.support.jobs import job_settings, replica
 from tests.support.reference import assert_same_curve, train_plainly
 from tests.support.tasks import plain_curve, task_settings
-from tests.train.recovery.members import Fault, Members, assert_copies_equal
+from tests.train.recovery.members import UNAWARE, Fault, Members, assert_copies_equal
+from uniorch.train.trainer import Trainer
 from uniorch.train.workloads.causal_lm import LanguageModelWorkload
 from uniorch.train.workloads.factory import FactoryWorkload
 
 ADAMW = {"name": "adamw", "lr": 3e-3, "weight_decay": 0.1, "max_grad_norm": 0.5, "schedule": "cosine"}
 MOMENTUM = {"name": "sgd", "lr": 0.05, "momentum": 0.9, "weight_decay": 0.1, "max_grad_norm": 0.5}
-# It has entered the totals' all-reduce, which ends for the others, but never hears the result.
-UNAWARE = Fault("totals", after=True, dies=False)
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +142,7 @@ def test_the_buffers_are_rank_0_s_of_the_last_committed_step(members, tmp_path):
     last = members.attempt(layout, 3)
     buffers = [[each for each in outcomes[1].blocks if "buffer/" in each[0].name] for outcomes in (last, expected)]
     assert len(buffers[0]) == 5
-    torch.testing.assert_close(*({piece: tensors for piece, tensors in each} for each in buffers), rtol=0, atol=0)
+    torch.testing.assert_close(*map(dict, buffers), rtol=0, atol=0)
     assert last[0].eval_loss == expected[0].eval_loss
 
 
@@ -171,8 +170,6 @@ def test_adapters_in_fp16_keep_their_loss_scale_and_their_base(members, tmp_path
 
 
 def evaluate_slowly(index, monkeypatch):
-    from uniorch.train.trainer import Trainer
-
     run, step, clock = FactoryWorkload.run, Trainer.step, time.perf_counter
 
     def slow(self, dataset, indices, backward):

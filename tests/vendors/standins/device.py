@@ -15,7 +15,17 @@ from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tests.vendors.standins.streams import Event, Stream, counts, current_stream, finish, on_stream, reach, set_stream
+from tests.vendors.standins.streams import (
+    Event,
+    Stream,
+    counts,
+    current_stream,
+    finish,
+    on_stream,
+    reach,
+    set_stream,
+    synchronize,
+)
 
 aten = torch.ops.aten
 CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -173,7 +183,7 @@ def install(name, names):
         memory_allocated=lambda _=None: Allocation.allocated_bytes,
         max_memory_allocated=lambda _=None: Allocation.peak_bytes,
         reset_peak_memory_stats=lambda _=None: setattr(Allocation, "peak_bytes", Allocation.allocated_bytes),
-        synchronize=lambda _=None: current_stream().synchronize(),
+        synchronize=synchronize,
         empty_cache=lambda: None,
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         manual_seed_all=lambda _: None,

@@ -17,6 +17,7 @@ A sync is a wait of the host for the device that brings no value back, and a rea
 
 _own = threading.local()
 _lock = threading.RLock()
+_streams = []
 
 
 class Stream:
@@ -25,6 +26,7 @@ class Stream:
     def __init__(self, device=None, priority=0):
         self.queued, self.finished, self.follows = 0, 0, {}
         self.has_reached = lambda mark, seconds=0: True  # Only a library's calls take time.
+        _streams.append(self)
 
     def synchronize(self):
         counts["syncs"] += 1
@@ -96,6 +98,11 @@ class Event:
 
 
 DEFAULT_STREAM = Stream()
+
+
+def synchronize(device=None):
+    counts["syncs"] += 1
+    finish({stream: stream.queued for stream in _streams})
 
 
 def reach(marks):

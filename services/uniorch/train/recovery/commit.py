@@ -62,8 +62,10 @@ class RankState:
         buffers: CommittedBuffers,
         shapes: dict[str, tuple[int, ...]],
         node: str,
+        device: torch.device,
     ) -> None:
-        self.own, self._mirrored, self._buffers, self.node = own, mirrored, buffers, node
+        self.own, self._mirrored, self._buffers = own, mirrored, buffers
+        self.node, self._device = node, device
         self.shapes = shapes | {BUFFER_PREFIX + name: shape for name, shape in buffers.shapes.items()}
         self.attempt = 0
         self.last: Commit | None = None
@@ -95,6 +97,11 @@ class RankState:
             self._mirrored.step(*commit.update)
         self._mirror_lags = False
         self.last = commit
+
+    def wait_for_device(self) -> None:
+        """For all its streams. A call that was aborted, and that nobody waited for, may still be writing weights."""
+        if synchronize := getattr(getattr(torch, self._device.type, None), "synchronize", None):
+            synchronize(self._device)
 
     def on_host(self) -> Iterator[Block]:
         """Master weights are copied even on a CPU, where they may lie among the model's and would keep those alive."""

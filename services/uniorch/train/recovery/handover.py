@@ -152,6 +152,7 @@ class Handover:
         if self._parked and self._parked.offer.attempt < oldest_attempt:
             self._parked = None
         if live := self._live:
+            live.wait_for_device()
             live.update_mirrored()
             if live.last and live.attempt >= oldest_attempt:
                 return _Offer(live.attempt, 0, Settled(live.last, live.own.updates, live.shapes))

@@ -13,9 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from uniorch.core.data_plane.kernels import has_fused_optimizer
-from uniorch.core.data_plane.transfers import is_native
-from uniorch.core.plan import Plan
+from uniorch.core.data_plane.mirrors import sends_during_backward
 from uniorch.train.parallel.buckets import Piece
 from uniorch.train.parallel.data_parallel import DistributedParameters
 from uniorch.train.parallel.host_group import host_group, to_first_rank
@@ -24,13 +22,6 @@ from uniorch.train.parallel.rank_layout import RankLayout
 from uniorch.train.parallel.zero_optimizer import Parameters, Part, ZeroOptimizer
 from uniorch.train.private_api import new_group_of_members
 from uniorch.train.recovery.buffers import CommittedBuffers
-
-
-def twin_of(plan: Plan, rank: int) -> int | None:
-    other = plan.mirrors[rank]
-    a, b = plan.devices[rank], plan.devices[other]
-    alike = a.chip == b.chip and has_fused_optimizer(a) == has_fused_optimizer(b)
-    return other if plan.sharding == "optimizer" and plan.mirrors[other] == rank and alike else None
 
 
 class _Outline(NamedTuple):
@@ -42,11 +33,11 @@ class _Outline(NamedTuple):
 
 
 class _Peer(NamedTuple):
-    """The other end of an owner's way to its mirror. A ``native`` one shares this rank's library."""
+    """The other end of an owner's way to its mirror. Unless it is ``early``, only shared buckets travel early."""
 
     rank: int
     group: Any
-    native: bool
+    early: bool
 
 
 class Mirrors:
@@ -96,8 +87,8 @@ class Mirrors:
     def begin_step(self) -> None:
         assert self._filled
         self._sending = _Outbox(self._mirror, self._early) if self._mirror else None
-        self._awaited = [each for each in self._arriving if each[0].native]
-        self._receiving = [_receive(owner, part) for owner, part, _ in self._arriving if not owner.native]
+        self._awaited = [each for each in self._arriving if not each[0].early]
+        self._receiving = [_receive(owner, part) for owner, part, _ in self._arriving if owner.early]
 
     def finish_step(self) -> None:
         """After the own sums. Afterwards those have arrived at the mirror, and this rank has all that it mirrors."""
@@ -123,7 +114,7 @@ class Mirrors:
                 self._keep(mirror, part)
         for own in self._weights.buckets:
             if own.own_pieces and own not in self._twinned:
-                (self._early if own in shared or not mirror.native else self._late).append(own)
+                (self._early if own in shared or mirror.early else self._late).append(own)
         told = to_first_rank(
             (
                 mirror.rank,
@@ -208,9 +199,10 @@ class _Outbox:
 
 
 def _peer(layout: RankLayout, rank: int) -> _Peer:
-    devices = layout.plan.devices
+    plan = layout.plan
+    early = sends_during_backward(plan.devices[layout.rank], plan.devices[rank], plan.sharding, mirror_holds=False)
     group = new_group_of_members("mirror", sorted([layout.rank, rank]))
-    return _Peer(rank, group, is_native(devices[layout.rank], devices[rank]))
+    return _Peer(rank, group, early)
 
 
 def _receive(owner: _Peer, part: MirroredPart) -> Any:
