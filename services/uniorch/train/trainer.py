@@ -17,6 +17,7 @@ from uniorch.core.data_plane.mirrors import twin_of
 from uniorch.core.errors import UniOrchError
 from uniorch.core.job import Job
 from uniorch.core.worker_protocol import Directive, RankTiming, StepReport
+from uniorch.train.agent_link.device_read import read_after_collectives
 from uniorch.train.data.order import SampleOrder
 from uniorch.train.parallel.data_parallel import DistributedParameters
 from uniorch.train.parallel.host_group import device_group, from_first_rank, host_group
@@ -158,7 +159,8 @@ class Trainer:
             result = self._workload.run(dataset, samples.indices, None)
             self.weights.wait_for_weights()  # The others may still need what this rank owns.
             if self._layout.reports_loss:
-                sums += torch.tensor([float(result.loss_sum), result.targets], dtype=torch.float64)
+                [loss_sum] = read_after_collectives(result.loss_sum.reshape(1))
+                sums += torch.tensor([loss_sum, result.targets], dtype=torch.float64)
         dist.all_reduce(sums, group=host_group())
         self._previous_end = time.perf_counter()
         return float(sums[0] / sums[1]) if sums[1] else 0.0
@@ -187,7 +189,7 @@ class Trainer:
         self._mirrors.finish_step()
         # The step's one read. The device has then passed every stopwatch's events, those of the last update too.
         on_device = [result.loss_sum, self.optimizer.squared_gradient_norm(layout.device), self._overflow.overflowed()]
-        loss_sum, squared_norm, overflowed = torch.stack(on_device).tolist()
+        loss_sum, squared_norm, overflowed = read_after_collectives(torch.stack(on_device))
         waited_in_modules = self.weights.waiting_in_modules.take_seconds()
         pass_seconds = self._passing.take_seconds() - self.weights.waiting_at_start.take_seconds() - waited_in_modules
         timing = RankTiming(

@@ -161,10 +161,12 @@ class Members:
 
     def _note_rows(self, first):
         """As rank 0 would write them."""
-        if settled := first.settled:
-            self.rows = {step: row for step, row in self.rows.items() if step <= settled.step and not settled.missing}
-            if settled.report and not settled.missing:
+        if (settled := first.settled) and not settled.missing:
+            self.rows = {step: row for step, row in self.rows.items() if step <= settled.step}
+            if settled.report:
                 self.rows.setdefault(settled.step, vars(settled.report))
+        elif first.reports:
+            self.rows = {}
         for report in first.reports:
             assert report.step == len(self.rows) + 1
             self.rows[report.step] = vars(report)
