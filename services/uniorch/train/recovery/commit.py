@@ -14,6 +14,7 @@ import torch
 
 from uniorch.core.worker_protocol import StepReport
 from uniorch.train.parallel.buckets import Piece
+from uniorch.train.parallel.interruption import advance
 from uniorch.train.parallel.zero_optimizer import ZeroOptimizer
 from uniorch.train.recovery.buffers import CommittedBuffers
 
@@ -107,6 +108,7 @@ class RankState:
         """Master weights are copied even on a CPU, where they may lie among the model's and would keep those alive."""
         for optimizer in (self.own, self._mirrored):
             for piece, (master, *moments) in optimizer.by_piece():
+                advance()
                 yield piece, [master.to("cpu", copy=True), *(moment.cpu() for moment in moments)]
         yield from buffer_blocks({name: values.cpu() for name, values in self._buffers.values().items()})
 

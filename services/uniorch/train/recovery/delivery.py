@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from uniorch.train.parallel.buckets import Piece
+from uniorch.train.parallel.interruption import advance
 from uniorch.train.recovery.buffers import Packed
 from uniorch.train.recovery.matching import Message
 
@@ -33,6 +34,7 @@ def deliver(messages: Sequence[Message], held: Blocks, wanted: Blocks, group: An
             place.copy_(values)
 
     for message in messages:
+        advance()
         moves = message.moves
         sources = (
             [each for move in moves for each in _views(held, move.held, move.block)] if message.source == rank else []

@@ -17,6 +17,7 @@ from uniorch.core.data_plane.mirrors import sends_during_backward
 from uniorch.train.parallel.buckets import Piece
 from uniorch.train.parallel.data_parallel import DistributedParameters
 from uniorch.train.parallel.host_group import host_group, to_first_rank
+from uniorch.train.parallel.interruption import advance
 from uniorch.train.parallel.local_bucket import LocalBucket, MirroredPart
 from uniorch.train.parallel.rank_layout import RankLayout
 from uniorch.train.parallel.zero_optimizer import Parameters, Part, ZeroOptimizer
@@ -81,7 +82,9 @@ class Mirrors:
             states = dict(zip(self._weights.buckets, own.flat_state, strict=True))
             for part in [*(part for part in self._twinned if part.own_pieces), *self._early, *self._late]:
                 works += [dist.isend(each, mirror.rank, mirror.group) for each in states[part][:count]]
-        _wait(works + self._pass_buffers())
+        for work in works + self._pass_buffers():
+            work.wait()
+            advance()
         self._filled = True
 
     def begin_step(self) -> None:
@@ -94,7 +97,8 @@ class Mirrors:
         """After the own sums. Afterwards those have arrived at the mirror, and this rank has all that it mirrors."""
         self._receiving += [_receive(owner, part) for owner, part, _ in self._awaited]
         sending = self._sending.finish(self._late) if self._sending else []
-        _wait(self._receiving + sending + self._pass_buffers())
+        for work in self._receiving + sending + self._pass_buffers():
+            work.wait()
 
     def renew_twinned(self) -> None:
         """After the update of the mirrored parts."""
@@ -207,8 +211,3 @@ def _peer(layout: RankLayout, rank: int) -> _Peer:
 
 def _receive(owner: _Peer, part: MirroredPart) -> Any:
     return dist.irecv(part.own_gradients, owner.rank, owner.group)
-
-
-def _wait(works: Iterable[Any]) -> None:
-    for work in works:
-        work.wait()
