@@ -231,6 +231,10 @@ async def test_no_name_or_link_leads_out_of_a_shared_output(head, tmp_path):
     (outside := tmp_path / "outside").mkdir()
     (outside / "secret").write_text("secret")
     answer = await head.offer_shared(output := tmp_path / "runs/new")
+    assert head.hub.offered("red", answer.files, str(tmp_path / "runs/next")).home == str(tmp_path / "runs/next")
+    for team, other in (("blue", output), ("red", outside), ("red", tmp_path / "runs/../outside")):
+        with pytest.raises(NotFoundError):
+            head.hub.offered(team, answer.files, str(other))
     assert not answer.keeps_run and await head.start(answer) == output
     assert os.access((await head.relay.job_files(head.call(), ())).marker, os.F_OK)
     await head.write("plan.json", b"{}")

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from uniorch.core.errors import UnavailableError
+from uniorch.core.errors import NotFoundError, UnavailableError
 from uniorch.core.plan import Plan
 from uniorch.core.status import JobEvent, JobStatus, NodeStatus, QuotaUse
 from uniorch.rpc.channels import SLOW_CALL_SECONDS, Peer, open_channel
@@ -80,8 +80,12 @@ class AsyncClient:
         self, job: JobSource, output: str | Path, *, resume: bool = False, team: str = "", request_id: str | None = None
     ) -> JobStatus:
         submission = calls.training(job := calls.as_job(job), output, resume, team, request_id)
-        if not self._files.sending:
-            return await self._submit(submission)
+        if self._files.is_ready(job, submission.request):
+            try:
+                return await self._submit(submission)
+            except NotFoundError:  # The head has forgotten the earlier job's offer.
+                if not self._files.sending:
+                    raise
         return from_message(await _in_thread(sending.submit, self._files.link(), job, submission.request), JobStatus)
 
     async def fetch(self, output: str | Path, *, job_id: str | None = None, drop: bool = False) -> JobStatus | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from uniorch.core.errors import UnavailableError
+from uniorch.core.errors import NotFoundError, UnavailableError
 from uniorch.core.plan import Plan
 from uniorch.core.status import JobEvent, JobStatus, NodeStatus, QuotaUse
 from uniorch.rpc.channels import CALL_SECONDS, SLOW_CALL_SECONDS, bearer, open_channel
@@ -89,8 +89,12 @@ class Client:
         Repeating a call with the same ``request_id`` returns the first job and starts no other.
         """
         submission = calls.training(job := calls.as_job(job), output, resume, team, request_id)
-        if not self._files.sending:
-            return self._submit(submission)
+        if self._files.is_ready(job, submission.request):
+            try:
+                return self._submit(submission)
+            except NotFoundError:  # The head has forgotten the earlier job's offer.
+                if not self._files.sending:
+                    raise
         return from_message(sending.submit(self._files.link(), job, submission.request), JobStatus)
 
     def fetch(self, output: str | Path, *, job_id: str | None = None, drop: bool = False) -> JobStatus | None:

@@ -13,6 +13,7 @@ from uniorch.core.errors import LimitError, UnavailableError, UniOrchError
 from uniorch.rpc.channels import SLOW_CALL_SECONDS, bearer, open_channel
 from uniorch.rpc.errors import calling
 from uniorch.sdk.calls import Endpoint, Patience
+from uniorch.sdk.files.standing import StandingOffer
 from uniorch.v1 import files_pb2_grpc, hhem_pb2_grpc
 
 # Is told what is being done ("Reading", "Sending" or "Fetching"), the bytes so far, and the bytes in all.
@@ -29,8 +30,8 @@ class Link:
     """One transfer's way to the gateway, which ``stop`` cuts from any thread."""
 
     def __init__(self, connection: Connection, patience_seconds: float, on_progress: OnProgress | None) -> None:
-        self.endpoint, self.patience_seconds = connection.endpoint, patience_seconds
-        self._connection, self._on_progress, self._stopped = connection, on_progress, threading.Event()
+        self.connection, self.endpoint, self.patience_seconds = connection, connection.endpoint, patience_seconds
+        self._on_progress, self._stopped = on_progress, threading.Event()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -47,7 +48,7 @@ class Link:
             self._pause(0)
             try:
                 with calling(self.endpoint.name):
-                    return self._connection.methods[method](request, metadata=metadata, timeout=SLOW_CALL_SECONDS)
+                    return self.connection.methods[method](request, metadata=metadata, timeout=SLOW_CALL_SECONDS)
             except UnavailableError as error:
                 self._pause(patience.pause_seconds(error))
             except LimitError as error:
@@ -68,6 +69,7 @@ class Connection:
 
     def __init__(self, endpoint: Endpoint, channel: grpc.Channel | None = None) -> None:
         self.endpoint, self._channel = endpoint, channel
+        self.standing: StandingOffer | None = None
 
     @cached_property
     def methods(self) -> dict[str, Any]:

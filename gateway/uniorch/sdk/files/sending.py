@@ -20,6 +20,7 @@ from uniorch.rpc.uploads import CHUNK_BYTES
 from uniorch.sdk.files.fetching import fetch, is_lasting
 from uniorch.sdk.files.kept import KeptRun, remember_way
 from uniorch.sdk.files.link import Link
+from uniorch.sdk.files.standing import StandingOffer
 from uniorch.v1 import files_pb2 as pb
 from uniorch.v1 import hhem_pb2, job_pb2
 
@@ -91,7 +92,9 @@ def _place(
         if answer.needs_run:
             offer.run_files.extend(_run_files(link, run))
             answer = link.call("OfferFiles", offer)
-        return talk.settle(answer)
+        answer = talk.settle(answer)
+    link.connection.standing = None if answer.keeps_run else StandingOffer.of(job, offer, answer.files)
+    return answer
 
 
 def _catch_up(link: Link, run: OutputFolder, kept: KeptRun, *, resume: bool) -> None:

@@ -8,12 +8,14 @@ from pathlib import Path
 from uniorch.core.errors import InputError, NotFoundError
 from uniorch.core.formats.files import explained
 from uniorch.core.formats.run_folder import LOCK, OutputFolder
+from uniorch.core.job import Job
 from uniorch.core.status import JobStatus
 from uniorch.sdk.calls import SUBMIT_PATIENCE_SECONDS, WATCH_PATIENCE_SECONDS, sends_files
 from uniorch.sdk.files.fetching import Follower, fetch
 from uniorch.sdk.files.kept import KeptRun, remember_way
 from uniorch.sdk.files.link import Connection, Link, OnProgress
 from uniorch.v1 import files_pb2 as pb
+from uniorch.v1 import hhem_pb2
 
 
 class Transfers:
@@ -24,6 +26,13 @@ class Transfers:
 
     def link(self, patience_seconds: float = SUBMIT_PATIENCE_SECONDS) -> Link:
         return Link(self.connection, patience_seconds, self._on_progress)
+
+    def is_ready(self, job: Job, request: hhem_pb2.SubmitJobRequest) -> bool:
+        """Whether the request can go without an offer of its own. Does not block."""
+        if self.sending and (standing := self.connection.standing) and standing.serves(job, request):
+            request.job.files = standing.files
+            return True
+        return not self.sending
 
     def follower(self) -> Follower:
         return Follower(self.link(WATCH_PATIENCE_SECONDS), Link(self.connection, 0, None))

@@ -108,8 +108,10 @@ class Hub:
         return pb.OfferFilesResponse(files=placement.id, keeps_run=placement.is_kept)
 
     def offered(self, team: str, files: str, output: str) -> Placement:
-        placement = self._offers.get(files)
-        if placement is None or placement.team != team or placement.output != os.path.normpath(output):
+        placement, output = self._offers.get(files), os.path.normpath(output)
+        if placement and placement.output != output:
+            placement = placement.moved_to(output)
+        if placement is None or placement.team != team:
             raise NotFoundError("files: the team has made no such offer for this output; offer the job's files again")
         return placement
 
@@ -123,13 +125,14 @@ class Hub:
         def write() -> None:
             if placement.is_kept:
                 self._seed(placement)
-            durable = placement.is_kept or bool(placement.uploads)
             write_text(self._records / f"{job_id}.json", _PLACEMENT.dump_json(placement).decode(), durable=durable)
             if durable:
                 sync(self._records)
 
+        durable = placement.is_kept or bool(placement.uploads)
         try:
-            await asyncio.to_thread(write)
+            # A small file that is not synced is written sooner than a thread is woken.
+            await asyncio.to_thread(write) if durable or len(placement.sources) > 100 else write()
         except OSError as error:
             raise UniOrchError(f"the head cannot store the job's files ({error.strerror}); free some space") from None
 

@@ -7,7 +7,7 @@ import re
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from uniorch.core.errors import InputError, LimitError, NotFoundError
@@ -56,6 +56,19 @@ class Placement:
     @property
     def is_kept(self) -> bool:
         return bool(self.home and not self.marker)
+
+    def moved_to(self, output: str) -> Placement | None:
+        """For a job with the same inputs, and a new output beside this one's. None if that needs an offer."""
+        (parent, _, own), (other_parent, _, name) = self.output.rpartition("/"), output.rpartition("/")
+        if self.is_kept or not own or parent != other_parent:
+            return None
+        if not self.marker:
+            return replace(self, output=output)
+        folder = self.marker.rpartition("/")[0]
+        if folder == self.output or os.path.lexists(f"{folder}/{output[len(folder) + 1 :].partition('/')[0]}"):
+            return None
+        home = f"{self.home.rpartition('/')[0]}/{name}"
+        return replace(self, output=output, home=home, marker=f"{folder}/{_new_marker()}")
 
     @property
     def seeded_steps(self) -> list[int]:
@@ -123,7 +136,7 @@ class Survey:
 
     def _use_output(self, folder: Path, account: Account | None, caller_uid: int | None = None) -> None:
         """``folder`` is the nearest that exists. If the head cannot write there, the output is left to the nodes."""
-        marker = f".uniorch-home-{secrets.token_hex(16)}"
+        marker = _new_marker()
         with suppress(OSError, RuntimeError), acting_as(account):
             home = (real := folder.resolve()) / Path(self.placement.output).relative_to(folder)
             if caller_uid is None or home != real or _is_the_callers(home, caller_uid):
@@ -160,6 +173,10 @@ def _own_sources(paths: tuple[Path, ...]) -> Iterator[tuple[str, Source]]:
         with opened(path) as descriptor:
             status = os.fstat(descriptor)
             yield str(path), Source(status.st_size, "", stamp_of(status), sample_of(descriptor))
+
+
+def _new_marker() -> str:
+    return f".uniorch-home-{secrets.token_hex(16)}"
 
 
 def _owner_of(path: Path) -> int | None:
