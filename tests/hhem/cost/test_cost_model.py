@@ -106,7 +106,8 @@ def test_t12_memory_is_per_device_with_embeddings_logits_and_optimizer():
     config, layout = llama(8, 4096, vocabulary=150_000), {"pp": 4, "microbatch_size": 1}
 
     def stage_bytes(**settings):
-        return [stage.memory_bytes for stage in planned(config=config, layout=layout, **settings).replicas[0].stages]
+        plan = planned(config=config, layout=layout, recovery="checkpoint", **settings)
+        return [stage.memory_bytes for stage in plan.replicas[0].stages]
 
     first, second, third, last = stage_bytes()
     table = 150_000 * 4096

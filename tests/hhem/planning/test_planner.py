@@ -93,7 +93,7 @@ def test_any_fleet_gets_a_runnable_plan_no_slower_than_any_one_type_alone(fleet,
     nodes = [node(chip, chip, devices, count, 200) for chip, (devices, count) in fleet.items()]
 
     def seconds_on(some):
-        cost = cost_model(llama(*size), some, global_batch_size=batch, sequence_length=1024)
+        cost = cost_model(llama(*size), some, global_batch_size=batch, sequence_length=1024, recovery="checkpoint")
         try:
             plan = plan_job(cost)
         except InputError as error:
@@ -114,7 +114,7 @@ def test_samples_follow_speed():
 
 def test_slow_links_and_vendor_borders_fall_between_stages():
     nodes = [node("a", "a100-80gb", 8, 1, 25), node("b", "ascend-910b3", 8, 1, 25)]
-    plan = planned(nodes, llama(40, 5120), global_batch_size=512)
+    plan = planned(nodes, llama(40, 5120), global_batch_size=512, recovery="checkpoint")
     assert len(plan.devices) == 16
     for holders in zip(*(each.stages for each in plan.replicas), strict=True):
         assert len({device.split("/")[0] for stage in holders for device in stage.devices}) == 1

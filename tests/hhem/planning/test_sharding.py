@@ -39,7 +39,7 @@ def test_auto_takes_full_only_for_a_gain_and_the_other_values_are_obeyed():
 
 
 def test_auto_takes_full_where_it_spares_recomputation():
-    job = {"layout": {"dp": 8, "microbatch_size": 4}}
+    job = {"layout": {"dp": 8, "microbatch_size": 4}, "recovery": "checkpoint"}
     auto, replicated = (planned([node("n", "a100-80gb", 8)], sharding=each, **job) for each in ("auto", "optimizer"))
     assert [plan.replicas[0].stages[0].recompute for plan in (auto, replicated)] == [False, True]
     assert auto.sharding == "full" and auto.step_seconds < 0.9 * replicated.step_seconds

@@ -181,7 +181,8 @@ def _gain(what: str, alternative: Alternative | None, plan: Plan) -> str:
     if alternative is None:
         return f"Against {what}: none can run this job."
     gain = alternative.step_seconds / plan.step_seconds
-    return f"Against {what} ({alternative.name}, {alternative.step_seconds:.3g} s a step): {gain:.2f}x."
+    unsafe = " without mirrors" if plan.mirrors and plan.adaptive and gain < 0.995 else ""
+    return f"Against {what} ({alternative.name}, {alternative.step_seconds:.3g} s a step{unsafe}): {gain:.2f}x."
 
 
 def _some(names: Sequence[str], most: int = 4) -> str:

@@ -117,17 +117,23 @@ def pace_of(replica: Replica) -> Pace:
     return replica.interleave, *(stage.layers for stage in replica.stages)
 
 
-def lockstep_seconds(samples: Sequence[int], seconds: Sequence[float], rounds: int) -> float:
+def lockstep_seconds(
+    samples: Sequence[int], seconds: Sequence[float], rounds: int, moving: Sequence[float] = ()
+) -> float:
     """How long replicas of one pace take together, if each alone takes ``seconds`` for its ``samples``.
 
     Each spreads its samples evenly over the rounds, the larger micro-batches first, and a round waits for its slowest.
+    ``moving`` is what each spends beside that on the rounds' bytes, whatever its samples.
     """
-    working = [(count, each / count) for count, each in zip(samples, seconds, strict=True) if count]
-    if not working:
-        return 0.0
-    edges = sorted({0, rounds, *(count % rounds for count, _ in working)})
+    if not any(samples):
+        return max(moving, default=0.0)
+    replicas = [
+        (count, each / max(1, count), extra / rounds)
+        for count, each, extra in zip(samples, seconds, moving or [0.0] * len(samples), strict=True)
+    ]
+    edges = sorted({0, rounds, *(count % rounds for count in samples)})
     return sum(
-        (stop - start) * max(each * (count // rounds + (start < count % rounds)) for count, each in working)
+        (stop - start) * max(each * (n // rounds + (start < n % rounds)) + extra for n, each, extra in replicas)
         for start, stop in itertools.pairwise(edges)
     )
 

@@ -39,13 +39,16 @@ def sharded_passes(
     for together in by_pace.values():
         replica, own = together[0].replica, min(fractions)
         rounds = max(1, *(row.replica.microbatch_count(row.replica.samples) for row in together))
-        computing, busiest = _in_lockstep(cost, together, rounds)
+        by_stage = _mean_rounds(cost, together, rounds)
+        computing, busiest = _in_lockstep(together, by_stage, rounds)
         sending, once = [], 0.0
         for position, time in enumerate(computing):
             traffic = _stage_traffic(cost, rows, together[0], position, own, len(by_pace), across_nodes=across_nodes)
             hides = all(hides_transfers(row.spreads[position].first, across_nodes=across_nodes) for row in together)
-            forward = _overlapped(time.forward, traffic.forward, hides=hides)
-            backward = _overlapped(time.backward, traffic.backward, hides=hides)
+            if hides:
+                forward, backward = map(_overlapped, time[:2], traffic[:2])
+            else:
+                forward, backward = _moving_own_bytes(together, position, by_stage[position], traffic, rounds)
             sending.append(time._replace(forward=forward, backward=backward))
             once = max(once, traffic.once)
         alone, met, sent = (breakdown_of(times, rounds, replica.interleave) for times in (busiest, computing, sending))
@@ -54,8 +57,8 @@ def sharded_passes(
     return max(passes, key=lambda each: each.total_seconds)
 
 
-def _in_lockstep(cost: CostModel, rows: Sequence[Row], rounds: int) -> tuple[list[StageTime], list[StageTime]]:
-    """A mean round of each stage: with the wait for its slowest copy, and of its busiest copy alone."""
+def _mean_rounds(cost: CostModel, rows: Sequence[Row], rounds: int) -> list[Sequence[StageTime]]:
+    """For each stage, a mean round of each row alone."""
     samples = [row.replica.samples for row in rows]
     each_row = []
     for row, count in zip(rows, samples, strict=True):
@@ -64,8 +67,15 @@ def _in_lockstep(cost: CostModel, rows: Sequence[Row], rounds: int) -> tuple[lis
         each_row.append(
             [StageTime(t.forward * filled, t.backward * filled, t.tensor * filled, t.transfer) for t in times]
         )
-    together, alone = [], []
-    for copies in zip(*each_row, strict=True):
+    return list(zip(*each_row, strict=True))
+
+
+def _in_lockstep(
+    rows: Sequence[Row], by_stage: Sequence[Sequence[StageTime]], rounds: int
+) -> tuple[list[StageTime], list[StageTime]]:
+    """A mean round of each stage: with the wait for its slowest copy, and of its busiest copy alone."""
+    samples, together, alone = [row.replica.samples for row in rows], [], []
+    for copies in by_stage:
         busiest = max(copies, key=lambda time: time.forward + time.backward)
         busiest = busiest._replace(transfer=max(time.transfer for time in copies))
         forward = lockstep_seconds(samples, [time.forward for time in copies], rounds)
@@ -75,8 +85,22 @@ def _in_lockstep(cost: CostModel, rows: Sequence[Row], rounds: int) -> tuple[lis
     return together, alone
 
 
-def _overlapped(computing: float, sending: float, *, hides: bool) -> float:
-    return max(computing, sending) + INTERFERENCE * min(computing, sending) if hides else computing + sending
+def _overlapped(computing: float, sending: float) -> float:
+    return max(computing, sending) + INTERFERENCE * min(computing, sending)
+
+
+def _moving_own_bytes(
+    rows: Sequence[Row], position: int, copies: Sequence[StageTime], traffic: StageTraffic, rounds: int
+) -> tuple[float, float]:
+    """A mean round where cores move the bytes. ``traffic`` is the slowest one's, and a faster one spends less."""
+    devices = [row.spreads[position].first for row in rows]
+    rates = [each.profile.memory_bytes_per_second if each.profile else 1.0 for each in devices]
+    samples, parts = [row.replica.samples for row in rows], [min(rates) / rate for rate in rates]
+    forward, backward = (
+        lockstep_seconds(samples, [time[way] for time in copies], rounds, [part * traffic[way] for part in parts])
+        for way in (0, 1)
+    )
+    return forward, backward
 
 
 def _stage_traffic(

@@ -20,7 +20,7 @@ from uniorch.core.data_plane.transfers import Pace, hides_transfers, pace_of
 from uniorch.core.plan import Plan, Stage
 from uniorch.hhem.cost.memory import ELEMENT_BYTES, optimizer_moments
 from uniorch.hhem.cost.model import CostModel
-from uniorch.hhem.cost.rows import Row, optimizer_fractions, rows_of
+from uniorch.hhem.cost.rows import Row, few_rows, optimizer_fractions, rows_of
 from uniorch.hhem.cost.step import (
     MIN_EXPOSED_TRAFFIC,
     StepEstimate,
@@ -150,12 +150,12 @@ def estimate_mirrored(cost: CostModel, rows: Sequence[Row], mirrors: Mirrors) ->
 
 def estimate_plan(cost: CostModel, plan: Plan) -> StepEstimate:
     cost = cost.with_sharding(plan.sharding)
-    return estimate_mirrored(cost, rows_of(cost, plan.replicas), mirrors_of(plan))
+    return estimate_mirrored(cost, few_rows(cost, plan.replicas), mirrors_of(plan))
 
 
 def held_state_bytes(cost: CostModel, plan: Plan) -> dict[str, float]:
     """By device, the master weights and moments that it owns or mirrors."""
-    owned = owned_elements(cost, rows_of(cost, plan.replicas)) if cost.shape else dict.fromkeys(plan.ranks, 0.0)
+    owned = owned_elements(cost, few_rows(cost, plan.replicas)) if cost.shape else dict.fromkeys(plan.ranks, 0.0)
     held = dict(owned)
     for owner, holder in mirrors_of(plan).items():
         held[holder] += owned[owner]

@@ -107,7 +107,7 @@ class CostModel:
             self._counting_samples = self.devices
         self._asked_sharding = job.sharding
         self._room_for_mirrors = False
-        self._linear_memory: dict[object, LinearMemory] = {}
+        self._linear_memory: dict[object, dict[object, LinearMemory]] = {}
         self._group_kinds: dict[Group, int] = {}
         self._kinds_of_groups: dict[object, int] = {}
         self._parts: dict[tuple[int, Precision, int], PartTimes] = {}
@@ -144,9 +144,9 @@ class CostModel:
         return other
 
     def spread(self, groups: tuple[Group, ...]) -> Spread:
-        if groups not in self._spreads:
-            self._spreads[groups] = Spread(groups, self.devices)
-        return self._spreads[groups]
+        if (spread := self._spreads.get(groups)) is None:
+            spread = self._spreads[groups] = Spread(groups, self.devices, self.network)
+        return spread
 
     def group_kind(self, group: Group) -> int:
         """Equal for groups of devices that cost the same as a stage."""
@@ -157,10 +157,10 @@ class CostModel:
         return self._group_kinds[group]
 
     def hop(self, source: Group, target: Group) -> Transfer:
-        if (source, target) not in self._hops:
+        if (hop := self._hops.get((source, target))) is None:
             ends = self.devices[source[0]], self.devices[target[0]]
-            self._hops[source, target] = self.network.between(*ends, min(len(source), len(target)))
-        return self._hops[source, target]
+            hop = self._hops[source, target] = self.network.between(*ends, min(len(source), len(target)))
+        return hop
 
     def part_times(self, group: Group, precision: Precision, size: int) -> PartTimes:
         key = self.group_kind(group), precision, size
@@ -180,15 +180,18 @@ class CostModel:
         smaller, excess, stages = int(size), size % 1, replica.stages
         wire = {ELEMENT_BYTES[stages[0].precision] if stage.precision == stages[0].precision else 4 for stage in stages}
         boundary_bytes = size * self.lengths.mean_tokens * (self.shape.hidden if self.shape else 0) * max(wire)
-        times = []
+        times, last, known = [], len(stages) - 1, dict[object, Sequence[float]]()
         for position, stage in enumerate(stages):
-            role = stage.layers, position == 0, position == len(stages) - 1, stage.recompute
-            seconds: Sequence[float] = self.part_times(stage.devices, stage.precision, smaller).of_stage(*role)
-            if excess:
-                larger = self.part_times(stage.devices, stage.precision, smaller + 1).of_stage(*role)
-                seconds = [low + (high - low) * excess for low, high in zip(seconds, larger, strict=True)]
-            following = stages[(position + 1) % len(stages)]
-            transfer = self.hop(stage.devices, following.devices).seconds(boundary_bytes) if len(stages) > 1 else 0.0
+            role = stage.layers, position == 0, position == last, stage.recompute
+            key = self.group_kind(stage.devices), stage.precision, role
+            if (seconds := known.get(key)) is None:  # A long pipeline has few kinds of stages.
+                seconds = self.part_times(stage.devices, stage.precision, smaller).of_stage(*role)
+                if excess:
+                    larger = self.part_times(stage.devices, stage.precision, smaller + 1).of_stage(*role)
+                    seconds = [low + (high - low) * excess for low, high in zip(seconds, larger, strict=True)]
+                known[key] = seconds
+            following = stages[position + 1 if position < last else 0]
+            transfer = self.hop(stage.devices, following.devices).seconds(boundary_bytes) if last else 0.0
             times.append(StageTime(seconds[0], seconds[1], seconds[2], transfer))
         return times
 
@@ -213,12 +216,12 @@ class CostModel:
         assert self.shape is not None
         depth, count = len(replica.stages), self._most_microbatches(replica)
         common = self._most_microbatch_tokens(replica), self.sharding, mixed, self._room_for_mirrors
+        known = self._linear_memory.setdefault(common, {})
         for position, stage in enumerate(replica.stages):
-            kind = self.group_kind(stage.devices), self.devices[stage.devices[0]].memory_bytes
-            key = kind, stage.precision, position == 0, position == depth - 1, common
-            if (memory := self._linear_memory.get(key)) is None:
-                work = self.stage_work(replica, position, 0, mixed)
-                memory = self._linear_memory[key] = LinearMemory(self.job, self.shape, work)
+            memory_bytes = self.devices[stage.devices[0]].memory_bytes
+            key = self.group_kind(stage.devices), memory_bytes, stage.precision, position == 0, position == depth - 1
+            if (memory := known.get(key)) is None:
+                memory = known[key] = LinearMemory(self.job, self.shape, self.stage_work(replica, position, 0, mixed))
             yield memory.terms(microbatches_in_flight(position, depth, count, replica.interleave), optimizer_fraction)
 
     def _most_microbatches(self, replica: Replica) -> int:

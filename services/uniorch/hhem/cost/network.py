@@ -6,7 +6,7 @@ import itertools
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from uniorch.core.cluster import Device, Node, Source
 from uniorch.core.data_plane.transfers import Island, is_native, island_of
@@ -31,11 +31,10 @@ TCCL_CALL_KERNELS = 20
 
 
 def link_key(a: str, b: str) -> str:
-    return "|".join(sorted((a, b)))
+    return f"{a}|{b}" if a <= b else f"{b}|{a}"
 
 
-@dataclass(frozen=True)
-class Transfer:
+class Transfer(NamedTuple):
     """``link`` names the pair of nodes that sets the pace; within a node, that node twice."""
 
     seconds_per_byte: float = 0.0
@@ -49,13 +48,13 @@ class Transfer:
 class Spread:
     """Where the copies of one stage are. ``groups`` holds the devices of each."""
 
-    def __init__(self, groups: tuple[tuple[str, ...], ...], devices: Mapping[str, Device]) -> None:
+    def __init__(self, groups: tuple[tuple[str, ...], ...], devices: Mapping[str, Device], network: Network) -> None:
         self.groups, self.degree, self.first = groups, len(groups[0]), devices[groups[0][0]]
-        leads = [devices[group[0]] for group in groups]
-        homes = [Counter(devices[device].node for device in group) for group in groups]
-        self.per_node = Counter(node for each in homes for node in each)  # A copy counts on each node that it spans.
-        self.devices_per_node = Counter(node for each in homes for node in each.elements())
-        self.islands = Counter(map(island_of, leads))
+        node_of = network.node_of.__getitem__
+        self.per_node = self.devices_per_node = Counter(map(node_of, itertools.chain.from_iterable(groups)))
+        if self.degree > 1:  # A copy counts once on each node that it spans.
+            self.per_node = Counter(itertools.chain.from_iterable(dict.fromkeys(map(node_of, each)) for each in groups))
+        self.islands = Counter(network.island_of[group[0]] for group in groups)
         self.memory_bytes = min(devices[device].memory_bytes for device in groups[0])
         pools = (devices[device].memory_pool for group in groups for device in group) if self.first.memory_pool else ()
         self.pools = Counter(filter(None, pools))
@@ -68,6 +67,16 @@ class Network:
         self._nodes = {node.name: node for node in nodes}
         self._links = {link_key(link.host_a, link.host_b): link for link in links}
         self._factors = factors
+        self.node_of = {device.id: node.name for node in nodes for device in node.devices}
+        self.island_of = {device.id: island_of(device) for node in nodes for device in node.devices}
+        # Devices of one kind have the same links, but for those that were measured or corrected.
+        kinds: dict[object, int] = {}
+        self._kind_of = {
+            device.id: kinds.setdefault(_link_traits(node, device), len(kinds))
+            for node in nodes
+            for device in node.devices
+        }
+        self._usual_hops: dict[tuple[int, int, bool, int], Transfer] = {}
         self._sums: dict[tuple[Spread, ...], Transfer] = {}
         rates = [link.bytes_per_second for link in self._links.values()]
         self._usual_rate = statistics.median(rates) if rates else 0.0
@@ -79,9 +88,18 @@ class Network:
 
     def between(self, a: Device, b: Device, senders: int = 1) -> Transfer:
         """From one device to another. Each stands for ``senders`` devices, with their share of its node's network."""
+        here, there = self.node_of[a.id], self.node_of[b.id]
+        key = link_key(here, there)
+        if key in self._links or key in self._factors:
+            return self._between(a, b, key, senders)
+        kinds = self._kind_of[a.id], self._kind_of[b.id], here == there, senders
+        if (usual := self._usual_hops.get(kinds)) is None:
+            usual = self._usual_hops[kinds] = self._between(a, b, key, senders)
+        return Transfer(usual.seconds_per_byte, usual.latency_seconds, key)
+
+    def _between(self, a: Device, b: Device, key: str, senders: int) -> Transfer:
         native = is_native(a, b)
         latency = NATIVE_LATENCY_SECONDS if native else TCCL_CALL_KERNELS * max(map(_kernel_seconds, (a, b)))
-        key = link_key(a.node, b.node)
         if a.node == b.node:
             rate = min(_local_rate(a, native, senders), _local_rate(b, native, senders))
         else:
@@ -144,8 +162,7 @@ class Network:
                 within = max(within, _scaled(hop, (count - 1) / count / spread.degree), key=_per_byte)
         if len(holders) > 1:
             ring = sorted(holders)
-            hops = ((link_key(a, b), end) for a, b in zip(ring, ring[1:] + ring[:1], strict=True) for end in (a, b))
-            seconds, key = max((self._factors.get(k, 1.0) / self._share(end, k, devices[end]), k) for k, end in hops)
+            seconds, key = self._slowest_in_ring(ring, devices)
             latency = self._links[key].latency_seconds if key in self._links else 0.0
             seconds *= (len(ring) - 1) / len(ring)
             if len(islands) > 1:
@@ -159,6 +176,15 @@ class Network:
             within.latency_seconds + across.latency_seconds,
             max(within, across, key=_per_byte).link,
         )
+
+    def _slowest_in_ring(self, ring: Sequence[str], devices: Mapping[str, int]) -> tuple[float, str]:
+        """The seconds for a byte, and the link. Each node has the share of its ``devices``."""
+        pairs: Iterable[tuple[str, str]] = zip(ring, [*ring[1:], ring[0]], strict=True)
+        if not (self._links or self._factors):  # Then only the nodes differ.
+            slowest = min(range(len(ring)), key=lambda at: self._share(ring[at], "", devices[ring[at]]))
+            pairs = [(ring[slowest - 1], ring[slowest])]
+        hops = ((link_key(*pair), end) for pair in pairs for end in pair)
+        return max((self._factors.get(key, 1.0) / self._share(end, key, devices[end]), key) for key, end in hops)
 
     def _device_rate(self, name: str, key: str, senders: int) -> float:
         """Of one device that has the share of ``senders``."""
@@ -175,6 +201,11 @@ class Network:
             usual = node.usual_network_gbps * LINK_EFFICIENCY or ASSUMED_NETWORK_GBPS
             whole = self._usual_rate or usual * 1e9 / 8
         return whole * min(1.0, devices / len(node.devices))
+
+
+def _link_traits(node: Node, device: Device) -> object:
+    own = device.chip, device.profile, device.link_bytes_per_second, device.link_peers, device.through_host
+    return own, device.library, device.library_version, node.network_gbps, node.usual_network_gbps, len(node.devices)
 
 
 def _local_rate(device: Device, native: bool, members: int) -> float:

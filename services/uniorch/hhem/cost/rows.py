@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,9 @@ from uniorch.core.plan import Replica
 from uniorch.hhem.cost.batch_split import split_evenly
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.cost.network import Spread
+
+# Beyond this many rows, replicas whose speeds and shares are within this ratio may be priced as one.
+MAX_EXACT_ROWS, NEAR_RATIO = 24, 1.03
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,25 @@ def rows_of(cost: CostModel, replicas: Sequence[Replica]) -> list[Row]:
         sizes = replica.samples, replica.microbatch_size, cost.microbatch_tokens(replica), replica.interleave
         alike[key, sizes].append(replica)
     return [Row.of(cost, group) for group in alike.values()]
+
+
+def few_rows(cost: CostModel, replicas: Sequence[Replica]) -> list[Row]:
+    """Measured speeds make every replica unlike the others. Where that gives too many rows, near ones are merged."""
+    if len(rows := rows_of(cost, replicas)) <= MAX_EXACT_ROWS:
+        return rows
+    near: dict[object, list[Replica]] = defaultdict(list)
+    for replica in replicas:
+        stages = [(stage, cost.devices[stage.devices[0]]) for stage in replica.stages]
+        form = tuple((d.chip, d.memory_bytes, len(s.devices), s.layers, s.precision, s.recompute) for s, d in stages)
+        slowest = max(
+            max(1, stage.layers) * cost.factors.of_device(name) / profile.flops_per_second
+            for stage in replica.stages
+            for name in stage.devices
+            if (profile := cost.devices[name].profile)
+        )
+        levels = (round(math.log(each, NEAR_RATIO)) for each in (slowest, replica.stages[0].optimizer_share))
+        near[form, replica.interleave, replica.microbatch_size, tuple(levels)].append(replica)
+    return [Row.of(cost, group) for group in near.values()]
 
 
 def optimizer_fractions(rows: Sequence[Row]) -> list[float]:

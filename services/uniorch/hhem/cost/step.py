@@ -107,7 +107,7 @@ def _update_seconds(cost: CostModel, replica: Replica, position: int, fraction: 
     return max(
         parameters * (cleared * _pass_seconds(cost, device) + fraction * update_seconds_per_element(cost, device))
         + STEP_KERNELS * profile.kernel_seconds
-        for device in stage.devices
+        for device in {cost.kind_of[device]: device for device in stage.devices}.values()
         if (profile := cost.devices[device].profile)
     )
 

@@ -19,7 +19,7 @@ ACCELERATOR_MICROBATCH_TOKENS = 16_384
 INTERLEAVES = (1, 2)
 # Under full sharding every micro-batch gathers all weights, which a CPU does with its own core. So it takes larger
 # ones, by a factor within these bounds.
-CPU_SHARDED_MICROBATCH_FACTORS = 1.5, 3.0
+CPU_SHARDED_MICROBATCH_FACTORS = 1.5, 4.0
 
 
 @dataclass(frozen=True)
@@ -156,12 +156,10 @@ def _layer_limits(cost: CostModel, replica: Replica, room: Room) -> list[tuple[i
     policy, limits = cost.job.recompute, []
     if cost.shape is None:
         return [(0 if policy == "full" else 1, 1)] * len(replica.stages)
-    for terms, budget in zip(
-        cost.memory_terms(replica, room.optimizer_fraction, room.mixed), room.budgets, strict=True
-    ):
-        plain, recomputing = (max(0, int((budget - fixed) / (state + saved))) for fixed, state, saved in terms)
-        plain = 0 if policy == "full" else plain
-        limits.append((plain, plain if policy == "none" else max(plain, recomputing)))
+    terms = cost.memory_terms(replica, room.optimizer_fraction, room.mixed)
+    for (without, recomputing), budget in zip(terms, room.budgets, strict=True):
+        plain = 0 if policy == "full" else without.most_layers(budget)
+        limits.append((plain, plain if policy == "none" else max(plain, recomputing.most_layers(budget))))
     return limits
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -27,48 +26,79 @@ def plan_job(cost: CostModel, *, compare: bool = True, remedies: bool = True) ->
 
     So does finding the ``remedies`` for a job that does not fit.
     """
-    job, shape = cost.job, cost.shape
     _check(cost)
-    if job.layout is not None:
-        given = replicas_of(job, shape, cost.devices)
-        chosen = completed(cost, given)
-        if chosen.shortfall:
-            raise _refusal(cost, [chosen], remedies=remedies)
-        mirrored = mirrored_layout(cost, chosen) if wants_mirrors(cost) else None
-        plan = _either(cost, mirrored, chosen, order=[replica.devices[0] for replica in given])
-        if not compare:
-            return plan
-        cost = CostModel(
-            job.model_copy(update={"layout": None}), shape, cost.nodes, cost.links, cost.factors, cost.timings
+    if (job := cost.job).layout is None:
+        return _searched(cost, remedies=remedies)
+    given = replicas_of(job, cost.shape, cost.devices)
+    chosen = completed(cost, given)
+    if chosen.shortfall:
+        raise _refusal(cost, [chosen], remedies=remedies)
+    mirrored = mirrored_layout(cost, chosen) if wants_mirrors(cost) else None
+    plan = _either(cost, mirrored, chosen, order=[replica.devices[0] for replica in given])
+    if not compare:
+        return plan
+    free = job.model_copy(update={"layout": None})
+    rivals = _Rivals(CostModel(free, cost.shape, cost.nodes, cost.links, cost.factors, cost.timings))
+    if mirrored:
+        rivals.add_mirrors(mirrored)
+    return rivals.beside(plan)
+
+
+def _searched(cost: CostModel, *, remedies: bool) -> Plan:
+    rivals = _Rivals(cost)
+    classes, search = rivals.classes, rivals.single_search
+    if not rivals.has_one_type:
+        search = search_all(cost, classes, rivals.singles)
+    found = fastest([best_of(cost, search), rivals.single, rivals.even])
+    if found is None:
+        raise _refusal(cost, search.tried, remedies=remedies)
+    mirrored = mirrored_search(cost, classes, search, found) if wants_mirrors(cost) else None
+    if mirrored:
+        rivals.add_mirrors(mirrored, is_best=True)
+        mirrored = fastest([mirrored, *(each for each in (rivals.single, rivals.even) if each and each.mirrors)])
+    plan = replace(_either(cost, mirrored, found), adaptive=True)
+    return rivals.beside(replace(plan, left_out=tuple(_left_out(cost, plan, classes, search))))
+
+
+class _Rivals:
+    """What a plan is compared with: the best plan on a ``single`` type of chip, and the best ``even`` split."""
+
+    def __init__(self, cost: CostModel) -> None:
+        self._cost, self.classes = cost, device_classes(cost)
+        if not any(holds_base(cost, device) for device in cost.devices.values()):
+            raise unable_error(cost.job, next(iter(cost.devices.values())))
+        if not self.classes:
+            raise cost.job.error("precision", f"{cost.job.precision} is native on none of the devices; use auto")
+        by_type = single_types(cost, self.classes)
+        self.singles = [best for best, _ in by_type.values() if best]
+        self.single = fastest(self.singles)
+        self._name, self.single_search = next(
+            (n, search) for n, (best, search) in by_type.items() if best is self.single
         )
-    classes = device_classes(cost)
-    if not any(holds_base(cost, device) for device in cost.devices.values()):
-        raise unable_error(job, next(iter(cost.devices.values())))
-    if not classes:
-        raise job.error("precision", f"{job.precision} is native on none of the devices; use auto")
-    singles, even = single_types(cost, classes), best_even_split(cost, cost.devices)
-    name, (single, _) = min(singles.items(), key=lambda item: item[1][0].seconds if item[1][0] else math.inf)
-    if job.layout is None:
-        search = next(iter(singles.values()))[1] if len({each.name for each in classes}) == 1 else None
-        search = search or search_all(cost, classes, [best for best, _ in singles.values() if best])
-        found = fastest([best_of(cost, search), single, even])
-        if found is None:
-            raise _refusal(cost, search.tried, remedies=remedies)
-        mirrored = mirrored_search(cost, classes, search, found) if wants_mirrors(cost) else None
-    if mirrored:  # Like is compared with like, where the alternatives have room for mirrors too.
-        single, even = (each and (with_mirrors(cost, each) or each) for each in (single, even))
-    if job.layout is None:
-        assert found is not None
-        mirrored = fastest([mirrored, *(each for each in (single, even) if each and each.mirrors)])
-        plan = replace(_either(cost, mirrored, found), adaptive=True)
-        plan = replace(plan, left_out=tuple(_left_out(cost, plan, classes, search)))
-    return replace(
-        plan,
-        best_single_type=Alternative(name, single.seconds) if single else None,
-        even_split=Alternative(_even_name(even), even.seconds) if even else None,
-        affinities=tuple(affinities(cost, classes).values()) if shape else (),
-        in_bf16=_in_bf16(cost, plan) if shape and job.precision == "auto" else None,
-    )
+        self.has_one_type = len({each.name for each in self.classes}) == 1
+        self.even = best_even_split(cost, cost.devices)
+
+    def add_mirrors(self, chosen: Candidate, *, is_best: bool = False) -> None:
+        """So that like is compared with like. One that has no room for them stays as it is."""
+        cost, single = self._cost, self.single
+        self.even = self.even and (with_mirrors(cost, self.even) or self.even)
+        if is_best and self.has_one_type:
+            self.single = fastest([chosen, self.even if self.even and self.even.mirrors else None])
+        elif single and single.seconds < chosen.seconds:
+            own = [each for each in self.classes if each.name == self._name]
+            self.single = mirrored_search(cost, own, self.single_search, single) or single
+        elif single:
+            self.single = with_mirrors(cost, single) or single
+
+    def beside(self, plan: Plan) -> Plan:
+        cost, single, even = self._cost, self.single, self.even
+        return replace(
+            plan,
+            best_single_type=Alternative(self._name, single.seconds) if single else None,
+            even_split=Alternative(_even_name(even), even.seconds) if even else None,
+            affinities=tuple(affinities(cost, self.classes).values()) if cost.shape else (),
+            in_bf16=_in_bf16(cost, plan) if cost.shape and cost.job.precision == "auto" else None,
+        )
 
 
 def _either(cost: CostModel, mirrored: Candidate | None, plain: Candidate, order: Sequence[str] | None = None) -> Plan:

@@ -6,8 +6,6 @@ Each function takes the running plan and a cost model that knows its devices, wi
 from __future__ import annotations
 
 import itertools
-import math
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +15,7 @@ from uniorch.core.plan import LeftOut, Plan, Replica, Stage
 from uniorch.hhem.cost.builder import narrowed
 from uniorch.hhem.cost.mirrors import estimate_plan, mirrors_of
 from uniorch.hhem.cost.model import CostModel
-from uniorch.hhem.cost.rows import Row, optimizer_fractions
+from uniorch.hhem.cost.rows import Row, few_rows, optimizer_fractions
 from uniorch.hhem.cost.step import estimate_step
 from uniorch.hhem.planning.choice import fastest, may_choose_full
 from uniorch.hhem.planning.cut import with_open_microbatch
@@ -35,8 +33,6 @@ RECUT_GAIN = 1.15
 GROWTH_GAIN = 1.02
 # Shares go this part of the way to the speeds: the first that fits.
 SHARE_MOVES = (1.0, 0.5, 0.25)
-# Among more replicas than this, those whose speeds are within this ratio are priced as one.
-MAX_SEPARATE_REPLICAS, LIKE_SPEEDS = 16, 1.03
 
 
 def plan_for_survivors(cost: CostModel, plan: Plan, lost: Collection[str]) -> Plan | None:
@@ -87,7 +83,7 @@ def recut(cost: CostModel, plan: Plan) -> Plan | None:
 def reshared(cost: CostModel, plan: Plan) -> Plan | None:
     """The same layers, with the optimizer's shares as near to the speeds as memory allows. None if no nearer."""
     cost = cost.with_sharding(plan.sharding)
-    rows = _alike(cost, plan.replicas)
+    rows = few_rows(cost, plan.replicas)
     present, speeds = optimizer_fractions(rows), [speed_of(cost, row) for row in rows]
     total = sum(row.copies * speed for row, speed in zip(rows, speeds, strict=True))
     for part in SHARE_MOVES:
@@ -103,7 +99,7 @@ def reshared(cost: CostModel, plan: Plan) -> Plan | None:
 def can_move(cost: CostModel, old: Plan, new: Plan) -> bool:
     """Whether memory allows a handover from one plan to the other."""
     cost = cost.with_sharding(new.sharding)
-    return has_room_for_handover(cost, old, _alike(cost, new.replicas), mirrors_of(new))
+    return has_room_for_handover(cost, old, few_rows(cost, new.replicas), mirrors_of(new))
 
 
 def _are_apart(plan: Plan) -> bool:
@@ -163,21 +159,12 @@ def _tuned(cost: CostModel, plan: Plan, replicas: Sequence[Replica]) -> Iterator
 
 
 def _alike(cost: CostModel, replicas: Sequence[Replica]) -> list[Row]:
-    """Measured speeds make every replica unlike the others, which in a large plan would take too long to tune."""
-    if len(replicas) <= MAX_SEPARATE_REPLICAS:
-        return [Row.of(cost, [replica]) for replica in replicas]
-    groups: dict[object, list[Replica]] = defaultdict(list)
-    for replica in replicas:
-        stages = [(stage, cost.devices[stage.devices[0]]) for stage in replica.stages]
-        form = tuple((d.chip, d.memory_bytes, len(s.devices), s.layers, s.precision, s.recompute) for s, d in stages)
-        slowest = max(
-            max(1, stage.layers) * cost.factors.of_device(name) / profile.flops_per_second
-            for stage in replica.stages
-            for name in stage.devices
-            if (profile := cost.devices[name].profile)
-        )
-        groups[form, replica.interleave, replica.microbatch_size, round(math.log(slowest, LIKE_SPEEDS))].append(replica)
-    return [Row.of(cost, group) for group in groups.values()]
+    """For tuning, which deals samples and shares anew, so that those do not tell replicas apart."""
+    opened = (
+        replace(each, samples=0, stages=tuple(replace(stage, optimizer_share=1.0) for stage in each.stages))
+        for each in replicas
+    )
+    return few_rows(cost, list(opened))
 
 
 def _mirrored(cost: CostModel, candidate: Candidate) -> Candidate | None:

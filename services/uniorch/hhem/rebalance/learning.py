@@ -11,7 +11,8 @@ from uniorch.core.plan import Plan, Replica
 from uniorch.hhem.cost.factors import Factors, chip_key
 from uniorch.hhem.cost.mirrors import mirror_price, mirrors_of
 from uniorch.hhem.cost.model import CostModel
-from uniorch.hhem.cost.step import estimate_step, rows_of
+from uniorch.hhem.cost.rows import few_rows
+from uniorch.hhem.cost.step import estimate_step
 
 MAX_LINK_CORRECTION = 5.0
 
@@ -60,7 +61,7 @@ def chip_factors(
 
 def link_factors(cost: CostModel, plan: Plan, traffic_seconds: float) -> dict[str, float]:
     """From the seconds that a step was seen to spend on gradients and weights, those for the mirrors included."""
-    rows = rows_of(cost, plan.replicas)
+    rows = few_rows(cost, plan.replicas)
     estimate = estimate_step(cost, rows)
     if not estimate.link or not traffic_seconds:
         return {}

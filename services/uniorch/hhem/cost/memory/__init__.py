@@ -170,6 +170,9 @@ class Terms(NamedTuple):
     state: float
     activations: float
 
+    def most_layers(self, budget_bytes: float) -> int:
+        return int((budget_bytes - self.fixed) / (self.state + self.activations)) if budget_bytes > self.fixed else 0
+
 
 class LinearMemory:
     """``stage_memory`` for any layers, recomputation, micro-batches in flight and owned fraction, at little cost."""
@@ -190,11 +193,11 @@ class LinearMemory:
     def terms(self, in_flight: float, fraction: float) -> tuple[Terms, Terms]:
         """Without and with recomputation."""
         ends, layer = fraction * self._owned_ends, fraction * self._owned_layer
-        plain, recomputing = (
-            Terms(fixed + ends + in_flight * per_flight, state + layer, in_flight * saved)
-            for fixed, per_flight, state, saved in self._slopes
+        (fixed, per_flight, state, saved), (fixed_again, per_flight_again, state_again, saved_again) = self._slopes
+        return (
+            Terms(fixed + ends + in_flight * per_flight, state + layer, in_flight * saved),
+            Terms(fixed_again + ends + in_flight * per_flight_again, state_again + layer, in_flight * saved_again),
         )
-        return plain, recomputing
 
 
 def _replicated_state(job: Job, shape: ModelShape, work: StageWork) -> MemoryUse:

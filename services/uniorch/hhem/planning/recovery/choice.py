@@ -20,7 +20,7 @@ from uniorch.hhem.planning.tune import Candidate, tune
 
 # Where making room for mirrors slows the fastest plan by more than this, so many others are tuned with that room.
 CRAMPED_MARGIN, RUNNERS_UP = 1.02, 8
-AUTO_TAKES_PEERS = False
+AUTO_TAKES_PEERS = True
 
 
 def wants_mirrors(cost: CostModel) -> bool:
