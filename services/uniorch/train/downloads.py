@@ -46,7 +46,7 @@ def gather_inputs(job: Job, node: str, origin: OutputFolder) -> None:
             _share(item, node)
 
 
-def download_weights(job: Job, commits: Commits, node: str, origin: OutputFolder = OutputFolder(Path())) -> None:  # noqa: B008
+def download_weights(job: Job, commits: Commits, node: str, origin: OutputFolder) -> None:
     """Collective. The first of the ranks that share a cache downloads, and all wait, however long it takes."""
     if "model" in hub_fields(job):
         _share(HubModel(job, "model", commits, origin), node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 from contextlib import ExitStack, suppress
@@ -40,6 +41,8 @@ class _Access:
         self._led_attempt = -1
         self.home = Home()
         add_finder(Inputs(assignment.job, found["inputs"], self._head, self.workspace).find)
+        for handler in logging.root.handlers:
+            handler.addFilter(self._reworded)
 
     def workspace(self) -> tuple[FileCache, Path]:
         """The team's cache, and this worker's folder in it. The agent has that removed when the worker has ended."""
@@ -94,6 +97,11 @@ class _Access:
             return text
         _, folder = self._workspace
         return text.replace(str(folder / "run"), self._output).replace(str(folder / "inputs"), "")
+
+    def _reworded(self, record: logging.LogRecord) -> bool:
+        record.msg = self.with_original_paths(record.getMessage())
+        record.args = None
+        return True
 
     def _catch_up(self, assignment: Assignment, uplink: Uplink, head: HeadLink) -> None:
         """What the last attempt has left unsent counts only if no other worker can have written since."""
