@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 def serve(link: AgentLink) -> int:
     """Takes part in one attempt after another, until the job is over. Returns the exit status."""
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # It prints a C++ stack whenever a store goes away.
     with gc_frozen_imports():
         from uniorch.tccl.torch import abort
         from uniorch.train.attempts.world import leave_world

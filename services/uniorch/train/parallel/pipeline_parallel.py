@@ -74,7 +74,14 @@ class Pipeline:
         # Each stage reads its own tokens and targets, so the schedule gets only placeholders for them.
         placeholder = torch.zeros(count, device=self._layout.device)
         inputs = (placeholder,) if self._stages[0].first else ()
-        self._schedules[training][1].step(*inputs, target=placeholder if self._stages[-1].last and training else None)
+        target = placeholder if self._stages[-1].last and training else None
+        try:
+            self._schedules[training][1].step(*inputs, target=target)
+        except BaseException:
+            # Its activations have hooks that lead back here, in a circle that the collector cannot see.
+            self._schedules.clear()
+            self._sends.clear()
+            raise
         while self._sends:
             self._sends.popleft().wait()
 
