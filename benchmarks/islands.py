@@ -47,7 +47,7 @@ def join(backend, assignment, rank, port):
 
 def on_ranks(function, settings, libraries, *arguments):
     """Returns the cost model, the plan, and each rank's result."""
-    cost = cost_on(Job.from_dict(settings), cores(libraries))
+    cost = cost_on(Job.from_dict({**settings, "recovery": "checkpoint"}), cores(libraries))
     plan, store = plan_job(cost, compare=False), dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     with tempfile.TemporaryDirectory() as output:
         assignment = Assignment(cost.job, plan, output)

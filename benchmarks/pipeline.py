@@ -19,7 +19,8 @@ print(peak_bytes(os.getpid()))
 
 def cut(*layers):
     stages = [{"layers": count, "devices": [f"local/{index}"]} for index, count in enumerate(layers)]
-    return [{"samples": BATCH, "microbatch_size": BATCH // MICROBATCHES, "stages": stages}]
+    replica = {"samples": BATCH, "microbatch_size": BATCH // MICROBATCHES, "stages": stages}
+    return {"layout": [replica], "recovery": "checkpoint"}
 
 
 def main():
@@ -35,10 +36,10 @@ def main():
             return bench.peer(speeds, one_f_one_b, "--split", *map(str, layers), **job)
 
         makers = {
-            "UniOrch 6 + 2 layers, full-speed + throttled": lambda: bench.uniorch([1, SLOW], layout=cut(6, 2)),
+            "UniOrch 6 + 2 layers, full-speed + throttled": lambda: bench.uniorch([1, SLOW], **cut(6, 2)),
             "torch 6 + 2 by hand, full-speed + throttled": lambda: torch([1, SLOW], 6, 2),
             "torch 4 + 4, full-speed + throttled": lambda: torch([1, SLOW], 4, 4, steps=4),
-            "UniOrch 4 + 4, two full-speed cores": lambda: bench.uniorch([1, 1], layout=cut(4, 4)),
+            "UniOrch 4 + 4, two full-speed cores": lambda: bench.uniorch([1, 1], **cut(4, 4)),
             "torch 4 + 4, two full-speed cores": lambda: torch([1, 1], 4, 4),
         }
         print_runs(runs := in_rounds(makers, options.rounds))
@@ -47,8 +48,8 @@ def main():
         large = Bench(Path(folder), 2, num_hidden_layers=12, vocab_size=512, hidden_size=768, intermediate_size=2048)
         job = {"sequence_length": 16}
         bare = int(subprocess.check_output([sys.executable, "-c", BARE]))
-        whole = large.uniorch([1], layout=cut(12), **job).worst_peak_bytes - bare
-        stages = [peak - bare for peak in large.uniorch([1] * 4, layout=cut(3, 3, 3, 3), **job).peak_bytes.values()]
+        whole = large.uniorch([1], **cut(12), **job).worst_peak_bytes - bare
+        stages = [peak - bare for peak in large.uniorch([1] * 4, **cut(3, 3, 3, 3), **job).peak_bytes.values()]
     print(f"\nPeak memory above the bare interpreter's {bare >> 20} MiB, for {large.parameters / 1e6:.0f}M parameters:")
     print(f"one process {whole >> 20} MiB; four stages {', '.join(str(peak >> 20) for peak in stages)} MiB.")
     print_targets(

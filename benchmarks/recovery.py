@@ -32,7 +32,10 @@ draw = random.Random(0)
 
 @contextmanager
 def running(command, environment, output):
-    with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.DEVNULL) as process:
+    with (
+        output.with_suffix(".log").open("w") as log,
+        subprocess.Popen(command, env=os.environ | environment, stdout=log, stderr=log) as process,
+    ):
         try:
             yield Progress(output)
         finally:

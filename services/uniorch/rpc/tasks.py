@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
 
@@ -20,6 +20,15 @@ async def in_background(*work: Coroutine[Any, Any, Any]) -> AsyncIterator[None]:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
+async def wait_at_most(event: asyncio.Event, seconds: float | None) -> None:
+    """Before Python 3.12, ``asyncio.wait_for`` swallows a cancellation that comes together with the event."""
+    waiting = asyncio.ensure_future(event.wait())
+    try:
+        await asyncio.wait([waiting], timeout=seconds)
+    finally:
+        waiting.cancel()
+
+
 class Signal:
     """An event that can be set again and again. Wakes everyone who waits at that moment."""
 
@@ -31,9 +40,4 @@ class Signal:
         self._event = asyncio.Event()
 
     async def wait(self, timeout_seconds: float | None = None) -> None:
-        event = self._event
-        if timeout_seconds is None:
-            await event.wait()
-            return
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(event.wait(), timeout_seconds)
+        await wait_at_most(self._event, timeout_seconds)

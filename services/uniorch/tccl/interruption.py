@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from concurrent import futures
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from uniorch.tccl.errors import TcclError
 
@@ -44,6 +44,7 @@ class Interruption:
 
         self.check()
         threading.Thread(target=run, name="tccl-start", daemon=True).start()
-        futures.wait([outcome, self._reason], return_when=futures.FIRST_COMPLETED)  # type: ignore[misc]
+        either: list[futures.Future[Any]] = [outcome, self._reason]
+        futures.wait(either, return_when=futures.FIRST_COMPLETED)
         self.check()
         return outcome.result()

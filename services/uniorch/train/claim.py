@@ -25,9 +25,9 @@ from uniorch.core.job import Job
 from uniorch.core.status import Worker
 from uniorch.core.worker_protocol import Assignment
 from uniorch.train.checkpoint.commit import set_aside
-from uniorch.train.checkpoint.fence import FolderLostError, HeldFolder
 from uniorch.train.checkpoint.loading import damage_of
 from uniorch.train.checkpoint.manager import Manifest, read_manifest
+from uniorch.train.fence import FolderLostError, HeldFolder
 from uniorch.train.parallel.host_group import from_first_rank, on_first_rank, to_first_rank
 
 log = logging.getLogger(__name__)

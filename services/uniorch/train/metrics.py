@@ -11,7 +11,7 @@ from typing import Any
 from uniorch.core.job import Job
 from uniorch.core.status import State, Worker
 from uniorch.core.worker_protocol import Assignment, StepReport, plan_document
-from uniorch.train.checkpoint.fence import HeldFolder
+from uniorch.train.fence import HeldFolder
 from uniorch.train.monitoring.board import Board
 from uniorch.train.monitoring.rows import RowFile
 

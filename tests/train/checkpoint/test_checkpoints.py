@@ -14,7 +14,7 @@ from tests.support.tasks import plain_curve, task_settings
 from tests.train.checkpoint.one_rank import flip_a_bit
 from uniorch.core.errors import InputError, UniOrchError
 from uniorch.core.formats.run_folder import OutputFolder
-from uniorch.train.checkpoint.fence import HeldFolder
+from uniorch.train.fence import HeldFolder
 
 ONE, TWO = [replica(8, (4, 0))], [replica(5, (4, 0)), replica(3, (4, 1))]
 ADAMW = {"name": "adamw", "lr": 3e-3}

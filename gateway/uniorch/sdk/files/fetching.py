@@ -43,7 +43,8 @@ class ChangedError(UniOrchError):
 def is_lasting(name: str) -> bool:
     """Whether a run's file belongs to its result, and not only to the workers."""
     parts = name.split("/")
-    return parts[0] not in ("tokens", "copies") and not any(part.startswith(".") and part != ".metadata" for part in parts)
+    is_hidden = any(part.startswith(".") and part != ".metadata" for part in parts)
+    return parts[0] not in ("tokens", "copies") and not is_hidden
 
 
 def fetch(link: Link, folder: Path) -> JobStatus | None:

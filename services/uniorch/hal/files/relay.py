@@ -13,6 +13,7 @@ import pwd
 import subprocess
 import sys
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 from uniorch.core.data.file_cache import LIMIT_VARIABLE
@@ -79,8 +80,7 @@ class FileRelay:
             user = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": groups}
         environment = {name: value for name, value in os.environ.items() if name in (LIMIT_VARIABLE, "PYTHONPATH")}
         command = [sys.executable, "-m", "uniorch.hal.files.sweep", folder]
+        sweep = partial(subprocess.call, command, stdin=subprocess.DEVNULL, env=environment, cwd="/", **user)
         async with self._sweeping:
             with suppress(OSError):
-                await asyncio.to_thread(
-                    subprocess.run, command, stdin=subprocess.DEVNULL, env=environment, cwd="/", check=False, **user
-                )
+                await asyncio.to_thread(sweep)

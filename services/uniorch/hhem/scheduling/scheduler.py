@@ -6,7 +6,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Collection, Coroutine, Mapping
-from contextlib import suppress
 from typing import Any
 
 from uniorch.core.errors import LimitError, UniOrchError
@@ -31,6 +30,7 @@ from uniorch.hhem.scheduling.throughputs import Needs
 from uniorch.hhem.state.jobs import Entry, known_steps
 from uniorch.hhem.state.store import StoreError
 from uniorch.hhem.state.transitions import JobState
+from uniorch.rpc.tasks import wait_at_most
 
 TICK_SECONDS = 1.0
 # After a start of the head, the nodes that it knows get this long to come back before their work is given to others.
@@ -107,8 +107,7 @@ class Scheduler:
             await self._wiring.fleet.wait_until_up(self._wiring.fleet.members, REJOIN_SECONDS)
             seen: object = None
             while True:
-                with suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._woken.wait(), TICK_SECONDS)
+                await wait_at_most(self._woken, TICK_SECONDS)
                 self._stop_overdue()
                 ready = {node.name for node in self._wiring.fleet.ready()}
                 self._wiring.teams.refresh()
@@ -129,8 +128,7 @@ class Scheduler:
     async def _rest(self, busy_seconds: float) -> None:
         least, most = (min(MAX_REST_SECONDS, factor * busy_seconds) for factor in (URGENT_REST_FACTOR, REST_FACTOR))
         await asyncio.sleep(least)
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._urgent.wait(), most - least)
+        await wait_at_most(self._urgent, most - least)
 
     async def _guarded_pass(self, ready: Collection[str]) -> None:
         try:

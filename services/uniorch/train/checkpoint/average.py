@@ -15,10 +15,10 @@ from uniorch.core.worker_protocol import Assignment, Saved
 from uniorch.train.agent_link import AgentLink
 from uniorch.train.checkpoint.clock import CheckpointClock
 from uniorch.train.checkpoint.dcp import SavedPiece, SavedTensors
-from uniorch.train.checkpoint.fence import HeldFolder
 from uniorch.train.checkpoint.loading import damage_of
 from uniorch.train.checkpoint.manager import read_manifest
 from uniorch.train.checkpoint.saver import Saver
+from uniorch.train.fence import HeldFolder
 from uniorch.train.files import home
 from uniorch.train.metrics import MetricsWriter
 

@@ -11,9 +11,9 @@ from uniorch.core.formats.checkpoints import DamagedError, StoredFile, manifest_
 from uniorch.core.formats.files import sync
 from uniorch.core.formats.run_folder import MANIFEST
 from uniorch.train.checkpoint.dcp import METADATA
-from uniorch.train.checkpoint.fence import HeldFolder
 from uniorch.train.checkpoint.manager import Manifest
 from uniorch.train.checkpoint.shard import Shard, write_metadata
+from uniorch.train.fence import HeldFolder
 from uniorch.train.files import home
 
 _DAMAGED = ".damaged-"

@@ -25,11 +25,11 @@ from uniorch.tccl.errors import TcclError
 from uniorch.train.checkpoint.clock import CheckpointClock
 from uniorch.train.checkpoint.commit import commit, rotate
 from uniorch.train.checkpoint.dcp import SavedPiece
-from uniorch.train.checkpoint.fence import FolderLostError, HeldFolder
 from uniorch.train.checkpoint.manager import BUFFER, Manifest
 from uniorch.train.checkpoint.private_api import default_store
 from uniorch.train.checkpoint.shard import Shard, write_shard
 from uniorch.train.checkpoint.snapshot import SideStream, Snapshot
+from uniorch.train.fence import FolderLostError, HeldFolder
 from uniorch.train.parallel.host_group import from_first_rank, host_group, to_first_rank
 from uniorch.train.parallel.interruption import check_attempt
 

@@ -110,7 +110,7 @@ class HeadLink:
 
     def fetch(self, entry: FileEntry, partial: Path, meter: Meter | None = None, *, is_input: bool = False) -> None:
         """Completes ``partial``, which may hold the beginning of the file, and verifies it."""
-        source = {"path" if is_input else "name": entry.name}
+        source: dict[str, Any] = {"path" if is_input else "name": entry.name}
         for _ in range(2):
             with partial.open("ab") as file:
                 while (missing := entry.size_bytes - file.tell()) > 0:

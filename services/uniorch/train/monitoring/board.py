@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from uniorch.train.checkpoint.fence import HeldFolder
+from uniorch.train.fence import HeldFolder
 
 log = logging.getLogger(__name__)
 

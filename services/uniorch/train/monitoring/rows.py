@@ -11,7 +11,7 @@ import shutil
 from contextlib import suppress
 from typing import Any
 
-from uniorch.train.checkpoint.fence import HeldFolder
+from uniorch.train.fence import HeldFolder
 
 RESERVE_BYTES = 1 << 20
 _KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE

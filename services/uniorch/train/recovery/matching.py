@@ -91,7 +91,7 @@ def _cover(wanted: Piece, copies: Iterable[tuple[int, Piece]]) -> Iterator[tuple
     """Takes from each copy in turn what is still lacking."""
     lacking = [wanted]
     for rank, held in copies:
-        left = []
+        left: list[Piece] = []
         for gap in lacking:
             if block := _common(gap, held):
                 yield rank, Move(block, held, wanted)

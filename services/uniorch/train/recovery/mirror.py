@@ -75,7 +75,7 @@ class Mirrors:
     def fill(self, own: ZeroOptimizer, mirrored: ZeroOptimizer) -> None:
         """Collective. Copies the whole state once. Moments that no step has touched are zeros already."""
         count = None if any(own.updates.values()) else 1
-        works = []
+        works: list[Any] = []
         for owner, tensors in zip(self._kept_for, mirrored.flat_state, strict=True):
             works += [dist.irecv(each, owner.rank, owner.group) for each in tensors[:count]]
         if mirror := self._mirror:

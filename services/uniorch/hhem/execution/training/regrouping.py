@@ -20,6 +20,7 @@ from uniorch.hhem.execution.training.steering import Steering
 from uniorch.hhem.execution.wiring import Outcome, Wiring
 from uniorch.hhem.planning.resize import plan_for_more
 from uniorch.hhem.state.jobs import Entry
+from uniorch.rpc.tasks import wait_at_most
 
 TICK_SECONDS = 0.5
 PROBE_SECONDS = 3.0
@@ -156,8 +157,7 @@ class Regrouping:
                 if move := await self._move_towards(self._goal, present, time.monotonic() - ready_at):
                     return move
             self._staff(supervisor, steering.plan, began_at)
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self.changed.wait(), TICK_SECONDS)
+            await wait_at_most(self.changed, TICK_SECONDS)
 
     async def watch_cuts(self) -> None:
         """A node that was cut off is used again once a probe gets through."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import suppress
 
 from uniorch.core.plan import Plan
 from uniorch.core.worker_protocol import Failure
@@ -18,7 +17,7 @@ from uniorch.hhem.execution.wiring import Outcome, Wiring, failure_of, retry_whi
 from uniorch.hhem.state.jobs import Entry
 from uniorch.hhem.state.store import StoreError
 from uniorch.hhem.state.transitions import JobState
-from uniorch.rpc.tasks import in_background
+from uniorch.rpc.tasks import in_background, wait_at_most
 
 
 class TrainingRun(SteeredRun):
@@ -145,8 +144,7 @@ class TrainingRun(SteeredRun):
                 news = tried != (tried := (regrouping.usable, review()))
                 if news and (planned := await regrouping.quick_plan(present) or await regrouping.searched_plan()):
                     return planned
-                with suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(regrouping.changed.wait(), TICK_SECONDS)
+                await wait_at_most(regrouping.changed, TICK_SECONDS)
             return Outcome()
         finally:
             self.waiting = False

@@ -149,7 +149,7 @@ class SteeredRun(Run):
             self._began(event, steering)
         elif isinstance(event, StepReport):
             self._stepped(event)
-            event.ranks and steering.observe(event)
+            steering.observe(event)
         elif isinstance(event, StandbyReady) and event.device in roster.starting:
             roster.starting.remove(event.device)
             roster.ready.add(event.device)

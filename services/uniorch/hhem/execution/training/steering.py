@@ -59,7 +59,8 @@ class Steering:
         return Planned(balancer.current_plan, balancer.cost(time.time()))
 
     def observe(self, report: StepReport) -> None:
-        if self._balancer and not report.traced:
+        """A step that a later attempt reports has no timings."""
+        if self._balancer and report.ranks and not report.traced:
             self._balancer.observe(report)
             self._stepped.set()
 

@@ -20,12 +20,11 @@ from uniorch.hhem.planning.tune import Candidate, tune
 
 # Where making room for mirrors slows the fastest plan by more than this, so many others are tuned with that room.
 CRAMPED_MARGIN, RUNNERS_UP = 1.02, 8
-AUTO_TAKES_PEERS = True
 
 
 def wants_mirrors(cost: CostModel) -> bool:
     job = cost.job
-    return job.recovery == "peers" or (AUTO_TAKES_PEERS and job.recovery == "auto" and not job.scheduling.fork)
+    return job.recovery == "peers" or (job.recovery == "auto" and not job.scheduling.fork)
 
 
 def why_no_mirrors(cost: CostModel, candidate: Candidate) -> str:

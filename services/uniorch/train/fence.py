@@ -45,7 +45,7 @@ class HeldFolder(OutputFolder):
         try:
             lock = self.lock()
         except FolderBusyError:
-            writers = {each.job_id for each in earlier} or {self.read_status().get("job_id")}
+            writers = {each.job_id for each in earlier} or {self.read_status().get("job_id", "")}
             if not self.holder.job_id or writers != {self.holder.job_id}:
                 raise
             lock = None
