@@ -56,7 +56,8 @@ async def submissions_per_second(state, token, count, clients, folder):
 
 def resume_seconds(client, output, kills):
     """From SIGKILL until the next attempt has written its first step."""
-    job = client.submit(Job.from_file(JOB).model_copy(update={"steps": 10**6, "checkpoint_every": 5}), output)
+    settings = {"steps": 10**6, "checkpoint_every": 5, "recovery": "checkpoint"}
+    job = client.submit(Job.from_file(JOB).model_copy(update=settings), output)
     for attempt in range(1, kills + 1):
         saved = client.status(job.id).saved_step
         wait_for(lambda: client.status(job.id).saved_step > saved)  # noqa: B023

@@ -55,7 +55,7 @@ def rows_of_many_lengths(vocabulary):
 
 
 def repeated(rows):
-    return len(rows) - len({row["step"] for row in rows})
+    return sum(max(0, earlier["step"] + 1 - later["step"]) for earlier, later in itertools.pairwise(rows))
 
 
 class Trial:
@@ -76,7 +76,7 @@ class Trial:
         return Result(
             fault.__name__,
             max(later["at"] - earlier["at"] for earlier, later in itertools.pairwise(rows)),
-            repeated(progress.rows) - repeated(progress.rows[: first + 1]),
+            repeated(rows),
             len({w.pid for w in before.workers if w not in harmed} - {w.pid for w in after.workers}),
             len(harmed) < len(before.workers),
         )

@@ -57,7 +57,7 @@ def test_train_goes_on_when_a_worker_is_killed_and_restarts_when_all_are(tmp_pat
         gate.unlink()
         shown = process.communicate(timeout=120)[0]
     assert process.returncode == 0, shown
-    assert re.search(r"rank 0 .* was ended by signal 9\n.* from its workers' memory .* no step is lost", shown), shown
+    assert re.search(r"(?s)rank 0 was ended by signal 9.* from its workers' memory .* no step is lost", shown), shown
     assert "went back to the checkpoint" in shown
     assert "goodput" in shown.splitlines()[-2]
     assert 0 < read_status(output)["goodput"] < 1

@@ -311,3 +311,11 @@ async def test_a_head_that_is_root_has_only_the_rights_of_the_teams_user(head, t
         with pytest.raises(UniOrchError, match="Permission denied"):
             await head.read(name="roots")
         assert await head.relay.run((public / "run/roots").read_bytes) == b""
+
+
+async def test_a_placement_of_a_newer_release_is_refused(head):
+    await head.start(await head.offer())
+    (record,) = head.folder.glob("files/jobs/*.json")
+    record.write_text('{"format_version": 2}')
+    with pytest.raises(InputError, match="has format version 2"):
+        head.restart()

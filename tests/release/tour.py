@@ -102,6 +102,8 @@ class Tour:
         """The version of each stored format, and the outline of what was written in it."""
         from torch.distributed.checkpoint import FileSystemReader
 
+        from uniorch.sdk.files.kept import KeptRun
+
         run = self.folder / "out/done"
         checkpoint = max(run.glob("checkpoints/step-*"))
         files = {
@@ -116,6 +118,11 @@ class Tour:
         formats = {name: _outline(json.loads(path.read_text())) for name, path in files.items()}
         # The keys inside these are the model's.
         formats["base record"] = _outline({**json.loads((run / "base.json").read_text()), "config": {}, "tensors": {}})
+        placement = json.loads(min(self.state.glob("files/jobs/*.json")).read_text())
+        by_path = {key: list(placement[key].values()) for key in ("inputs", "sources", "seed")}
+        formats["placement"] = _outline(placement | by_path)
+        KeptRun("job", "request", 1).write(self.folder)
+        formats["kept run"] = _outline(json.loads((self.folder / ".uniorch-kept.json").read_text()))
         formats["audit log"] = _outline(*map(json.loads, (self.state / "audit.jsonl").read_text().splitlines()))
         tensors = FileSystemReader(checkpoint).read_metadata().state_dict_metadata
         formats["checkpoint"]["outline"] += sorted(f"{key} {each.properties.dtype}" for key, each in tensors.items())

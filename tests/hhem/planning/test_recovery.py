@@ -238,3 +238,8 @@ def test_a_newcomer_is_taken_in_only_if_it_helps():
     plan = plan_job(on("n/0", "n/1"))
     assert plan_for_more(on("n/0", "n/1", "far/0"), plan) is None
     assert list(plan_for_more(whole, plan).ranks) == ["n/0", "n/1", "n/2"]
+
+
+def test_a_job_that_allows_no_retries_gets_mirrors_only_if_it_asks_for_them():
+    nodes, job = [node("n", "a100-80gb", 2)], {"layout": {"dp": 2}, "scheduling": {"retries": 0}}
+    assert [planned(nodes, recovery=each, **job).recovery for each in ("auto", "peers")] == ["checkpoint", "peers"]

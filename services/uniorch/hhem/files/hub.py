@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 import os
 import shutil
@@ -11,17 +12,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from uniorch.core.caller import Caller
 from uniorch.core.errors import InputError, LimitError, NotFoundError, UniOrchError
-from uniorch.core.formats.files import link_or_copy, sync, write_text
+from uniorch.core.formats.files import check_format_version, link_or_copy, sync, write_text
 from uniorch.core.formats.run_folder import LOCK, OutputFolder
 from uniorch.core.job import Job
 from uniorch.core.status import JobStatus
 from uniorch.hhem.files.digests import Digests
 from uniorch.hhem.files.home import Home
-from uniorch.hhem.files.placement import Placement, Survey
+from uniorch.hhem.files.placement import FORMAT_VERSION, Placement, Survey
 from uniorch.hhem.files.rights import account_of
 from uniorch.hhem.files.store import FileStore
 from uniorch.hhem.state.jobs import Jobs
@@ -51,8 +52,9 @@ class Hub:
         self.placements: dict[str, Placement] = {}
         for path in self._records.glob("*.json"):
             try:
-                self.placements[path.stem] = _PLACEMENT.validate_json(path.read_bytes())
-            except (OSError, ValidationError):
+                check_format_version(path, document := {**json.loads(path.read_bytes())}, FORMAT_VERSION)
+                self.placements[path.stem] = _PLACEMENT.validate_python(document)
+            except (OSError, TypeError, ValueError):
                 log.warning("%s is damaged, so every node of that job must see its files", path)
 
     def home(self, placement: Placement) -> Home:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
+from uniorch.core.cluster import Device
 from uniorch.core.errors import UniOrchError
 from uniorch.core.plan import Plan
 from uniorch.hhem.execution.account import say
@@ -69,6 +70,15 @@ class Regrouping:
     def _warm(self) -> set[str]:
         return self.roster.holders | self.roster.ready
 
+    @property
+    def _staffed(self) -> list[Device]:
+        """The devices that should have a worker. While a node is missing, the rest of its replicas keep theirs."""
+        devices = {device.id: device for device in self._goal.plan.devices} if self._goal else {}
+        if self.missing or self._cut:
+            earlier = self._largest.plan.devices if self._largest else ()
+            devices = {device.id: device for device in earlier if device.id in self.roster.busy} | devices
+        return [device for device in devices.values() if device.id in self._wanted]
+
     def aim(self, goal: Planned) -> None:
         """Makes it the goal for the present devices. With a ``reason``, the job moves even if no device joins."""
         self._goal = self._goals[self._wanted] = goal
@@ -113,9 +123,9 @@ class Regrouping:
 
     def crew(self, plan: Plan, before: Supervisor) -> Crew:
         """New standbys start only once the job trains again, so that they take no time from the handover."""
-        goal = self._goal.plan.devices if self._goal else before.crew.standbys
-        wanted = self._wanted & self.roster.busy
-        return self.roster.crew(plan, before.members, [d for d in goal if d.id in wanted], time.monotonic())
+        wanted = self._staffed if self._goal else before.crew.standbys
+        working = self._wanted & self.roster.busy
+        return self.roster.crew(plan, before.members, [d for d in wanted if d.id in working], time.monotonic())
 
     async def quick_plan(self, present: Planned) -> Planned | None:
         """For the workers that are there: at best without those that are to leave, and else with new workers."""
@@ -226,9 +236,8 @@ class Regrouping:
         return nearer._replace(reason=f"{_names(joining)} {'joins' if len(joining) == 1 else 'join'}")
 
     def _staff(self, supervisor: Supervisor, plan: Plan, began_at: float) -> None:
-        crew, roster, wanted = supervisor.crew, self.roster, self._wanted
-        goal = self._goal.plan.devices if self._goal else ()
-        standbys = roster.standbys(plan, [device for device in goal if device.id in wanted], time.monotonic())
+        crew, roster = supervisor.crew, self.roster
+        standbys = roster.standbys(plan, self._staffed, time.monotonic())
         new = roster.hire(standbys)
         overdue = sorted(roster.leavers) if time.monotonic() - began_at > LEAVE_SECONDS else []
         if new or overdue or set(standbys) != set(crew.standbys):

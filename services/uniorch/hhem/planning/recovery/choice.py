@@ -24,14 +24,16 @@ CRAMPED_MARGIN, RUNNERS_UP = 1.02, 8
 
 def wants_mirrors(cost: CostModel) -> bool:
     job = cost.job
-    return job.recovery == "peers" or (job.recovery == "auto" and not job.scheduling.fork)
+    if job.recovery == "auto":
+        return job.scheduling.retries > 0 and not job.scheduling.fork
+    return job.recovery == "peers"
 
 
 def why_no_mirrors(cost: CostModel, candidate: Candidate) -> str:
     if cost.job.scheduling.fork:
         return "the copies of a forked job keep no state for each other"
     if not wants_mirrors(cost):
-        return "the job asks for it"
+        return "the job allows no retries" if cost.job.recovery == "auto" else "the job asks for it"
     if candidate.device_count == 1:
         return "the job runs on one device"
     return f"the devices have no room for a second copy of the optimizer's state, {format_bytes(_all_mirrors(cost))}"
