@@ -107,7 +107,7 @@ def test_layers_move_away_from_a_slowed_stage_and_the_loss_does_not_notice(tmp_p
 
         wait_for(lambda: read_metrics(output))
         before = layers_by_device()
-        slow_down(process, output, until=lambda: read_status(output)["state"] != "running")
+        slow_down(process, output, until=lambda: read_status(output)["attempt"] > 1)
         wait_for(lambda: sum(row["attempt"] == 2 for row in read_metrics(output)) >= 2)
         after = layers_by_device()
         process.terminate()

@@ -22,9 +22,9 @@ def test_a_node_with_other_files_leads_a_job_and_is_lost_and_the_run_is_whole_wi
     need_root()
     need(shutil.which("unshare"), "needs unshare")
     desk, decoy, cache = tmp_path / "desk", tmp_path / "decoy", tmp_path / "cache"
-    optimizer = {"name": "sgd", "lr": 0.05, "momentum": 0.9}
+    optimizer = {"name": "sgd", "lr": 0.005, "momentum": 0.9}
     settings = job_settings(desk, layers=1, steps=120, checkpoint_every=10, keep_checkpoints=2, optimizer=optimizer)
-    settings["scheduling"] = {"devices": 2, "min_devices": 1}
+    settings["layout"] = {"dp": 2}
     shutil.copytree(desk / "model", decoy / "model")
     weights = decoy / "model/model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-64] + bytes(64))

@@ -205,4 +205,4 @@ def test_sizes():
 @pytest.mark.parametrize("size", ["", "0", "-5GB", "GB", "1,5GB", "5G", "5GB each", "nan", "1e400", "5GiB"])
 def test_a_bad_shard_size_is_refused_by_name(tmp_path, size):
     with pytest.raises(InputError, match=r"--max-shard-size: .*(like 5GB|PEFT reads)"):
-        run_export(tmp_path, tmp_path / "to", None, "fp32", adapter=size == "5GiB", max_shard_size=size)
+        run_export(None, tmp_path, tmp_path / "to", None, "fp32", adapter=size == "5GiB", max_shard_size=size)

@@ -9,8 +9,8 @@ from tests.support.commands import uniorch
 from tests.support.jobs import cpu_cluster, job_settings, read_metrics, write_json
 from tests.support.ranks import train
 from tests.support.reference import assert_same_curve, train_plainly
-from uniorch.core.worker_protocol import StepReport
-from uniorch.hhem.execution.training.run import TrainingRun
+from uniorch.core.worker_protocol import RankTiming, StepReport
+from uniorch.hhem.execution.training.steering import Steering
 from uniorch.train.monitoring.trace import ranks_to_trace, steps_to_trace
 
 
@@ -33,12 +33,12 @@ def test_a_large_world_traces_some_ranks_from_end_to_end():
     assert len(some := ranks_to_trace(2048)) == 64 and {0, 2047} <= some
 
 
-def test_the_balancer_is_shown_no_traced_step():
-    run = Mock()
-    for step in (1, 2, 3):
-        TrainingRun._note(run, StepReport(step, 0, 0, 0, 0, 1, 1, (), (), traced=step == 2))
-    assert [call.args[0].step for call in run._balancer.observe.call_args_list] == [1, 3]
-    assert run.entry.note.call_count == 3
+def test_the_balancer_is_shown_no_traced_step_and_none_without_timings():
+    steering = Mock()
+    for step in (1, 2, 3, 4):
+        timings = () if step == 4 else (RankTiming(1, 1, 1),)
+        Steering.observe(steering, StepReport(step, 0, 0, 0, 0, 1, 1, (1,), timings, traced=step == 2))
+    assert [call.args[0].step for call in steering._balancer.observe.call_args_list] == [1, 3]
 
 
 def test_a_resumed_run_may_ask_for_a_trace_and_is_told_where_it_is(tmp_path):

@@ -94,7 +94,7 @@ def count_optimizer_state(_rank):
     from uniorch.train import trainer
 
     made, create = [], trainer.ZeroOptimizer
-    trainer.ZeroOptimizer = lambda *arguments: made.append(create(*arguments)) or made[0]
+    trainer.ZeroOptimizer = lambda *arguments: made.append(create(*arguments)) or made[-1]
     return lambda: sum(values.numel() for kind, _, values in made[0].tensors() if kind == "exp_avg")
 
 

@@ -53,6 +53,9 @@ DIFFERENCES = {
     # With thinking off these twins write a row's reasoning, and mask it. We train what the row gives.
     "laguna": (r"(<think>\n\w+\.\n</think>)«", r"«\1"),
     "qwen3_5_nothink": (r"(<think>\n\w+\.\n</think>\n\n)«", r"«\1"),
+    "minicpmv4_7": (r"(<think>\n\w+\.\n</think>\n\n)«", r"«\1"),
+    # This twin masks the line break that ends a turn. The others train it, and so do we.
+    "tinyllama": (r"<eos>»\n", "<eos>\n»"),
 }
 # These write tool calls only for content that is None, and close neither one call nor its turn.
 BROKEN_CALLS = ("deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3_v3")
