@@ -1,131 +1,35 @@
-"""Injects mixed faults into jobs of several layouts, and compares each with an undisturbed run.
+"""Injects mixed faults into jobs of several layouts, all at once, and compares each with an undisturbed run.
 
 python -m benchmarks.campaign [--faults N] [--seed N] [--layouts NAME...] [--kinds NAME...]
 """
 
 import argparse
-import itertools
 import json
 import random
 import statistics
+import subprocess
+import sys
 import tempfile
-import time
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
-from benchmarks.campaign.faults import MIX, Scene
-from benchmarks.campaign.fleet import NODES, Fleet
+from benchmarks.campaign.faults import MIX
+from benchmarks.campaign.trial import KINDS, LAYOUTS, REPORT, Result
 from benchmarks.report import Target, print_targets
-from benchmarks.rigs.enclosure import enclose
-from benchmarks.rigs.progress import Progress, StuckError
-from benchmarks.runs import Bench
-from uniorch.sdk import LogLine
 
-LAYOUTS = {
-    "data": {"layout": {"dp": 4}},
-    "pipelines": {"layout": {"dp": 2, "pp": 2}},
-    "sharded": {"layout": {"dp": 4}, "sharding": "full"},
-    "tensor": {"layout": {"dp": 2, "tp": 2}},
-    "lora": {"layout": {"dp": 2, "pp": 2}, "lora": {"rank": 4, "dropout": 0}},
-}
-MODEL = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4}
-JOB = {"global_batch_size": 8, "shuffle": True, "precision": "fp32", "checkpoint_every": 20, "tensorboard": False}
-OPTIMIZER = {"optimizer": {"lr": 1e-4, "schedule": "constant"}}
-KINDS = {fault.__name__: fault for fault in MIX}
 TOLERANCE = 1e-4
 
 
-@dataclass(frozen=True)
-class Result:
-    """Of one fault. ``seconds`` is the longest time without a new step."""
-
-    kind: str
-    seconds: float
-    lost_steps: int
-    restarted_survivors: int
-    copy_lived: bool
-
-
-def rows_of_many_lengths(vocabulary):
-    draw = random.Random(0)
-    return [{"input_ids": draw.choices(range(vocabulary), k=draw.randint(8, 32))} for _ in range(1000)]
-
-
-def repeated(rows):
-    return sum(max(0, earlier["step"] + 1 - later["step"]) for earlier, later in itertools.pairwise(rows))
-
-
-class Trial:
-    """One job under faults."""
-
-    def __init__(self, fleet, settings, name):
-        self._fleet, self._settings = fleet, settings
-        self._progress = Progress(fleet.disk / name)
-        self._id = fleet.ask(lambda client: client.submit(settings, self._progress.output, request_id=name)).id
-
-    def suffer(self, fault, draw):
-        progress, before = self._progress, self._whole()
-        progress.pass_time(draw.uniform(0, 2))
-        first = len(progress.rows) - 1
-        with fault(Scene(self._fleet, progress, before, draw.choice(before.workers), draw)) as harmed:
-            self._training(lambda status: not harmed or status.attempt > before.attempt)
-        after, rows = self._whole(), progress.rows[first:]
-        return Result(
-            fault.__name__,
-            max(later["at"] - earlier["at"] for earlier, later in itertools.pairwise(rows)),
-            repeated(rows),
-            len({w.pid for w in before.workers if w not in harmed} - {w.pid for w in after.workers}),
-            len(harmed) < len(before.workers),
-        )
-
-    def finish(self):
-        """It is stopped, and resumed for a few last steps. Returns the rows that it left."""
-        fleet, output = self._fleet, self._progress.output
-        fleet.ask(lambda client: client.cancel(self._id))
-        settings = self._settings | {"steps": fleet.ask(lambda client: client.wait(self._id)).step + 3}
-        self.keep_log()
-        self._id = fleet.ask(lambda client: client.submit(settings, output, resume=True)).id
-        if (status := fleet.ask(lambda client: client.wait(self._id))).state != "succeeded":
-            raise StuckError(f"the job {status.explanation}")
-        return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-
-    def abandon(self):
-        self._fleet.ask(lambda client: client.cancel(self._id, force=True))
-        self.keep_log()
-
-    def keep_log(self):
-        events = self._fleet.ask(lambda client: [*client.logs(self._id)])
-        lines = [f"{event.node}: {event.text}\n" for event in events if isinstance(event, LogLine)]
-        (self._fleet.folder / f"{self._progress.output.name}.log").write_text("".join(lines))
-
-    def _whole(self):
-        return self._training(lambda status: len(status.workers) == len(status.plan.devices) == len(NODES))
-
-    def _training(self, wanted):
-        """Waits for such a status, in an attempt that has since taken two steps."""
-
-        def reached():
-            time.sleep(0.3)
-            status = self._fleet.ask(lambda client: client.status(self._id))
-            if status.ended:
-                raise StuckError(f"the job {status.explanation}")
-            if status.state != "running" or not wanted(status):
-                return None
-            steps = since.setdefault(status.attempt, len(self._progress.rows))
-            return status if len(self._progress.rows) >= steps + 2 else None
-
-        since = {}
-        return self._progress.until(reached)
-
-
-def worst_difference(rows, expected):
-    """Infinite unless each step is there once, with the same tokens."""
-    if [(row["step"], row["tokens"]) for row in rows] != [(row["step"], row["tokens"]) for row in expected]:
-        return float("inf")
-    return max(abs(row["loss"] / other["loss"] - 1) for row, other in zip(rows, expected, strict=True))
+def run_trials(folder, layouts, seed, kinds):
+    """The layouts take the faults in turn. Returns the report of each trial that left one."""
+    trials = []
+    for index, layout in enumerate(layouts):
+        (folder / layout).mkdir()
+        arguments = [folder / layout, layout, f"{seed} {layout}", *kinds[index :: len(layouts)]]
+        trials.append(subprocess.Popen([sys.executable, "-m", "benchmarks.campaign.trial", *arguments]))
+    for trial in trials:
+        trial.wait()
+    return [json.loads(path.read_text()) for path in folder.glob(f"*/{REPORT}")]
 
 
 def print_results(results):
@@ -150,37 +54,20 @@ def main():
     parser.add_argument("--kinds", nargs="+", choices=KINDS, help="these in turn, in place of a random mix")
     parser.add_argument("--folder", type=Path, help="for the logs, which stay")
     options = parser.parse_args()
-    enclose()
-    folder, draw = options.folder or Path(tempfile.mkdtemp()), random.Random(options.seed)
+    folder = options.folder or Path(tempfile.mkdtemp())
     print(f"The logs are in {folder}.", flush=True)
-    faults = [KINDS[kind] for kind in options.kinds or ()] or draw.choices([*MIX], MIX.values(), k=options.faults)
-    fleet, bench = Fleet(folder), Bench(folder, 10**6, rows_of_many_lengths, **MODEL)
-    results, differences, broken = [], [], 0
-    for index, name in enumerate(options.layouts):
-        settings = JOB | OPTIMIZER | LAYOUTS[name]
-        trial = Trial(fleet, bench.job | settings, name)
-        try:
-            for fault in faults[index :: len(options.layouts)]:
-                results.append(trial.suffer(fault, draw))
-                print(f"{name}: {results[-1]}", flush=True)
-            rows = trial.finish()
-        except StuckError as error:
-            print(f"{name}, at {fault.__name__}: {error}", flush=True)
-            trial.abandon()
-            broken += 1
-            continue
-        alone = {key: value for key, value in settings.items() if key not in ("layout", "sharding")}
-        differences.append(worst_difference(rows, bench.uniorch([1], **alone, steps=rows[-1]["step"]).rows))
-        print(f"{name}: {len(rows)} steps, at most {differences[-1]:.1e} off one device's loss", flush=True)
+    kinds = options.kinds or random.Random(options.seed).choices([*KINDS], MIX.values(), k=options.faults)
+    reports = run_trials(folder, options.layouts, options.seed, kinds)
+    results = [Result(**each) for report in reports for each in report["results"]]
+    differences = [report["difference"] for report in reports if report["difference"] is not None]
     print_results(results)
-    left = [each for each in psutil.process_iter(["cmdline"]) if "uniorch.train.worker" in (each.info["cmdline"] or ())]
     lost = sum(result.lost_steps for result in results if result.copy_lived)
     targets = [
-        Target("faults", len(results), at_least=len(faults), unit=""),
-        Target("jobs that failed or stuck", broken, at_most=0, unit=""),
+        Target("faults", len(results), at_least=len(kinds), unit=""),
+        Target("jobs that failed or stuck", len(options.layouts) - len(differences), at_most=0, unit=""),
         Target("steps lost while a copy lived", lost, at_most=0, unit=""),
         Target("survivors restarted", sum(result.restarted_survivors for result in results), at_most=0, unit=""),
-        Target("workers left running", len(left), at_most=0, unit=""),
+        Target("workers left running", sum(report["workers_left"] for report in reports), at_most=0, unit=""),
         Target("loss, off one device's", 1e6 * max(differences, default=0), at_most=1e6 * TOLERANCE, unit=" ppm"),
     ]
     print_targets(targets)

@@ -17,6 +17,6 @@ def test_a_language_model_under_mixed_faults_ends_as_on_one_device(tmp_path):
         [*command, "--kinds", *KINDS], cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False
     )
     assert run.returncode == 0, run.stdout + run.stderr
-    log = (tmp_path / "pipelines.log").read_text()
+    log = (tmp_path / "pipelines/pipelines.log").read_text()
     assert "no step is lost" in log
     assert "went back to the checkpoint" in log

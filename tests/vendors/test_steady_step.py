@@ -50,7 +50,7 @@ class Watched(Ranks):
         trainer.Trainer.step, DistributedParameters.finish_reduction = counted, finished
         trainer.is_timed = lambda steps_done: steps_done == 1
         init = trainer.Trainer.__init__
-        trainer.Trainer.__init__ = lambda *arguments, watched: init(*arguments, watched=True)
+        trainer.Trainer.__init__ = lambda *arguments, **options: init(*arguments, **options | {"watched": True})
         return lambda: steps
 
 
