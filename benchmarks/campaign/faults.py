@@ -22,6 +22,10 @@ class Scene:
     victim: Any
     draw: Any
 
+    def beside(self, *workers):
+        """All that share a node with these."""
+        return [each for each in self.status.workers if each.host in {worker.host for worker in workers}]
+
 
 def signal_each(processes, method):
     for process in processes:
@@ -50,7 +54,7 @@ def kill_two_workers(scene):
 @contextmanager
 def kill_agent(scene):
     scene.fleet.kill(scene.victim.host)
-    yield [scene.victim]
+    yield scene.beside(scene.victim)
     scene.fleet.start(scene.victim.host)
 
 
@@ -65,7 +69,7 @@ def freeze_worker(scene):
 def freeze_node(scene):
     agent = scene.fleet.processes[scene.victim.host]
     signal_each(everything := [agent, *agent.children(recursive=True)], psutil.Process.suspend)
-    yield [scene.victim]
+    yield scene.beside(scene.victim)
     signal_each(everything, psutil.Process.resume)
 
 
@@ -79,7 +83,7 @@ def hang_worker(scene):
 @contextmanager
 def cut_node_off(scene):
     run(f"ip link set to-{scene.victim.host} nomaster")
-    yield [scene.victim]
+    yield scene.beside(scene.victim)
     run(f"ip link set to-{scene.victim.host} master switch")
 
 
@@ -92,7 +96,7 @@ def cut_link(scene):
     for hook, side in (("input", "saddr"), ("output", "daddr")):
         run(f"{inside} add chain ip cut {hook} {{ type filter hook {hook} priority 0; }}")
         run(f"{inside} add rule ip cut {hook} ip {side} {NODES[other.host]} drop")
-    yield [scene.victim, other]
+    yield scene.beside(scene.victim, other)
     run(f"{inside} delete table ip cut")
 
 

@@ -1,10 +1,9 @@
-"""A head and four nodes of one core each, in network namespaces on one bridge, with a small disk that they share."""
+"""A head and nodes with four devices in all, in network namespaces on one bridge, with a small disk that they share."""
 
 import json
 import os
 import subprocess
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -16,6 +15,7 @@ from uniorch.sdk import Client
 NODES = {name: f"10.79.0.{index}" for index, name in enumerate("abcd", 2)}
 HEAD = "10.79.0.1"
 PORT = 7460
+DEVICES = 4
 DISK_MIB = 256
 
 
@@ -26,7 +26,8 @@ def run(line):
 class Fleet:
     """Needs an enclosure, whose end takes all of this with it."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, devices_per_node):
+        self._devices = [{"chip": "cpu", "count": devices_per_node}]
         self.folder, self.disk, self.hangs = folder, folder / "disk", folder / "hangs"
         self.processes = {}
         self._state = folder / "head"
@@ -37,7 +38,7 @@ class Fleet:
         self._wire()
         self._uniorch("certs", "--host", HEAD)
         self._uniorch("token", "create", "nodes", "--role", "agent", "--to", folder / "agent.token")
-        for name in ("head", *NODES):
+        for name in ("head", *list(NODES)[: DEVICES // devices_per_node]):
             self.start(name)
             self.ask(lambda client: name == "head" or name in [node.name for node in client.nodes()])  # noqa: B023
 
@@ -46,7 +47,7 @@ class Fleet:
             command = [UNIORCH, "serve", "all", "--no-devices", "--listen", f"0.0.0.0:{PORT}"]
         else:
             cluster = self.folder / f"{name}.json"
-            cluster.write_text(json.dumps({"nodes": [{"name": name, "devices": [{"chip": "cpu"}]}]}))
+            cluster.write_text(json.dumps({"nodes": [{"name": name, "devices": self._devices}]}))
             command = ["ip", "netns", "exec", name, UNIORCH, "serve", "hal", "--cluster", cluster]
             command += ["--head", f"{HEAD}:{PORT}", "--token-file", self.folder / "agent.token"]
             command += ["--ca", self._state / "tls/ca.pem"]
@@ -61,13 +62,16 @@ class Fleet:
 
     def ask(self, question, patience_seconds=120):
         """Asks until there is a head, and its answer is true."""
-        deadline = time.monotonic() + patience_seconds
+        deadline, refusal = time.monotonic() + patience_seconds, None
         while time.monotonic() < deadline:
-            with suppress(UniOrchError), Client(state=self._state) as client:
-                if answer := question(client):
-                    return answer
+            try:
+                with Client(state=self._state) as client:
+                    if answer := question(client):
+                        return answer
+            except UniOrchError as error:
+                refusal = error
             time.sleep(0.5)
-        raise SystemExit(f"the head gave no answer in {patience_seconds} s; see {self.folder}")
+        raise SystemExit(f"the head gave no answer in {patience_seconds} s ({refusal}); see {self.folder}")
 
     def _uniorch(self, *arguments):
         subprocess.run([UNIORCH, *arguments, "--state", self._state], check=True, stdout=subprocess.DEVNULL)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.campaign.faults import MIX, Scene
-from benchmarks.campaign.fleet import NODES, Fleet
+from benchmarks.campaign.faults import MIX, Scene, damage_checkpoint
+from benchmarks.campaign.fleet import DEVICES, Fleet
 from benchmarks.rigs.enclosure import enclose
 from benchmarks.rigs.progress import Progress, StuckError
 from benchmarks.runs import Bench
@@ -71,7 +71,7 @@ class Trial:
             max(later["at"] - earlier["at"] for earlier, later in itertools.pairwise(rows)),
             repeated(rows),
             len({w.pid for w in before.workers if w not in harmed} - {w.pid for w in after.workers}),
-            len(harmed) < len(before.workers),
+            fault is not damage_checkpoint,
         )
 
     def finish(self):
@@ -95,7 +95,7 @@ class Trial:
         (self._fleet.folder / f"{self._progress.output.name}.log").write_text("".join(lines))
 
     def _whole(self):
-        return self._training(lambda status: len(status.workers) == len(status.plan.devices) == len(NODES))
+        return self._training(lambda status: len(status.workers) == len(status.plan.devices) == DEVICES)
 
     def _training(self, wanted):
         """Waits for such a status, in an attempt that has since taken two steps."""
@@ -125,7 +125,8 @@ def main():
     folder, layout, seed, *kinds = sys.argv[1:]
     enclose()
     folder, draw, settings = Path(folder), random.Random(seed), JOB | OPTIMIZER | LAYOUTS[layout]
-    fleet, bench = Fleet(folder), Bench(folder, 10**6, rows_of_many_lengths, **MODEL)
+    fleet = Fleet(folder, devices_per_node=settings["layout"].get("tp", 1))
+    bench = Bench(folder, 10**6, rows_of_many_lengths, **MODEL)
     trial, results, difference = Trial(fleet, bench.job | settings, layout), [], None
     try:
         for kind in kinds:

@@ -51,14 +51,12 @@ def test_mirrors_leave_the_host_out_and_survive_a_death(members, machine, tmp_pa
     members.begin(settings, tmp_path / "run")
     twins = members.attempt([replica(3, (2, 0)), replica(1, (2, 1))], 2, patch=counted)
     assert ("all_reduce", "float32") in machine.library_calls("nccl")
-    # Rank 0's mirror holds half of its layers, rank 1's none of them, and rank 2's all.
     mixed = members.attempt([replica(2, (2, 0)), replica(2, (1, 1), (1, 2))], 4, patch=counted)
     for outcome in (*twins.values(), *mixed.values()):
         steady = outcome.inspected[-1]
         assert (steady["syncs"], steady["reads"]) == (0, 1)
         assert steady["bytes_to_host"] <= 16
-    assert [bool(each.inspected[-1]["sent_early"]) for _, each in sorted(twins.items())] == [False, False]
-    assert mixed[0].inspected[-1]["sent_early"] and mixed[2].inspected[-1]["sent_early"]
+        assert not steady["sent_early"]
 
     everyone = [replica(1, (2, index)) for index in range(4)]
     members.attempt(everyone, 6, faults={0: Fault("timings"), 3: UNAWARE})

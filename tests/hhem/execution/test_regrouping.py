@@ -2,11 +2,13 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 from uniorch.core.cluster import Device
 from uniorch.core.plan import Plan
 from uniorch.core.worker_protocol import Failure
-from uniorch.hhem.execution.cut import cut_off_nodes
+from uniorch.hhem.execution.cut import blamed_links, cut_off_nodes
+from uniorch.hhem.execution.health import Health
 from uniorch.hhem.execution.training.roster import PROVEN_STEPS, Roster
 
 
@@ -16,6 +18,22 @@ def devices(*names):
 
 def blames(device, *ranks):
     return Failure("cut off", secondary=True, device=device, blamed=ranks)
+
+
+def given_up(members, mirrors, failures):
+    return cut_off_nodes(members, mirrors, blamed_links(members, failures))
+
+
+async def test_blame_that_was_only_passed_on_does_not_cost_both_ends_of_a_link():
+    members, mirrors = devices("a/0", "b/0", "c/0", "d/0"), (1, 0, 3, 2)
+    failures = [blames("a/0", 2, 3), blames("b/0", 2, 3), blames("c/0", 3), blames("d/0", 2)]
+
+    async def reaches(name, other, _seconds):
+        return {name, other} != {"c", "d"}
+
+    health = Health(SimpleNamespace(fleet=SimpleNamespace(reaches=reaches)), None, members)
+    dead = await health.dead_among(blamed_links(members, failures))
+    assert cut_off_nodes(members, mirrors, dead) in ({"c"}, {"d"})
 
 
 def test_exactly_one_side_of_any_cut_goes_on():
@@ -30,17 +48,17 @@ def test_exactly_one_side_of_any_cut_goes_on():
             )
             for device in members
         ]
-        assert cut_off_nodes(members, (), failures) in (near, set(nodes) - near)
+        assert given_up(members, (), failures) in (near, set(nodes) - near)
 
 
 def test_the_side_with_the_whole_state_goes_on_before_the_larger_one():
     members = devices("a/0", "a/1", "a/2", "b/0", "c/0")
     failures = [blames("a/0", 3), blames("b/0", 0), blames("c/0", 0)]
-    assert cut_off_nodes(members, (), failures) == {"b", "c"}
-    assert cut_off_nodes(members, (3, 3, 4, 4, 3), failures) == {"a"}
-    assert cut_off_nodes(members, (), [blames("a/0", 1)]) == set()
+    assert given_up(members, (), failures) == {"b", "c"}
+    assert given_up(members, (3, 3, 4, 4, 3), failures) == {"a"}
+    assert given_up(members, (), [blames("a/0", 1)]) == set()
     # A node that is blamed and says nothing may be dead.
-    assert cut_off_nodes(members[:4], (3, 3, 3, 0), [blames("b/0", 0)]) == {"a"}
+    assert given_up(members[:4], (3, 3, 3, 0), [blames("b/0", 0)]) == {"a"}
 
 
 def test_a_device_that_keeps_failing_waits_ever_longer_and_is_left_out_but_one_that_serves_is_not():

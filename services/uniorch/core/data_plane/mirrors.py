@@ -53,12 +53,12 @@ def twin_of(plan: Plan, rank: int) -> int | None:
     return other if can_be_twins(plan.devices[rank], plan.devices[other], plan.sharding) else None
 
 
-def sends_during_backward(owner: Device, mirror: Device, sharding: Sharding, *, mirror_holds: bool) -> bool:
+def sends_during_backward(owner: Device, mirror: Device, sharding: Sharding) -> bool:
     """Whether a bucket's sum goes on to the mirror at once, and not only after the passes.
 
-    A library needs both ends to call in one order, which they know only if the mirror holds the bucket too.
+    A library needs all ranks to call in one order, but a sum ends at another point of each one's backward pass.
     """
-    return sharding == "optimizer" and (mirror_holds or not is_native(owner, mirror))
+    return sharding == "optimizer" and not is_native(owner, mirror)
 
 
 def parks_state_on_host(device: Device) -> bool:

@@ -16,7 +16,7 @@ from uniorch.core.data_plane.mirrors import (
     state_bytes,
     twin_bytes,
 )
-from uniorch.core.data_plane.transfers import Pace, hides_transfers, pace_of
+from uniorch.core.data_plane.transfers import hides_transfers, pace_of
 from uniorch.core.plan import Plan, Stage
 from uniorch.hhem.cost.memory import ELEMENT_BYTES, optimizer_moments
 from uniorch.hhem.cost.model import CostModel
@@ -93,7 +93,7 @@ def mirror_price(cost: CostModel, rows: Sequence[Row], mirrors: Mirrors) -> Mirr
             kept[holder] += kept_bytes(elements, moments)
             size_bytes = sent_bytes(elements)
         ends = cost.devices[owner], cost.devices[holder]
-        sending = early if sends_during_backward(*ends, cost.sharding, mirror_holds=here.role == there.role) else late
+        sending = early if sends_during_backward(*ends, cost.sharding) else late
         sending[holder] += cost.hop((owner,), (holder,)).seconds(size_bytes) if size_bytes else 0.0
         most_sent = max(most_sent, size_bytes)
     exposed = max(late[holder] + places[holder].exposed(early[holder]) for holder in kept)
@@ -101,10 +101,9 @@ def mirror_price(cost: CostModel, rows: Sequence[Row], mirrors: Mirrors) -> Mirr
 
 
 class _Place(NamedTuple):
-    """Stages of one ``role`` hold the same layers. The gradients' sum leaves ``spare_seconds`` of the backward pass."""
+    """A device's stage, whose gradients' sum leaves ``spare_seconds`` of the backward pass."""
 
     stage: Stage
-    role: tuple[Pace, int]
     spare_seconds: float
 
     def exposed(self, seconds: float) -> float:
@@ -120,7 +119,7 @@ def _places(cost: CostModel, rows: Sequence[Row]) -> dict[str, _Place]:
             spread, ahead = row.spreads[position], ahead + time.backward / replica.interleave
             hides = hides_transfers(spread.first, across_nodes=across_nodes)
             spare_seconds = max(0.0, ahead - traffic[index, position][0]) if hides else 0.0
-            place = _Place(replica.stages[position], (pace_of(replica), position), spare_seconds)
+            place = _Place(replica.stages[position], spare_seconds)
             places.update((device, place) for group in spread.groups for device in group)
     return places
 

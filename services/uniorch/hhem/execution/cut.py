@@ -3,27 +3,37 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from uniorch.core.cluster import Device
 from uniorch.core.worker_protocol import Failure
 
+Link = tuple[str, str]
 
-def cut_off_nodes(members: Sequence[Device], mirrors: Sequence[int], failures: Iterable[Failure]) -> set[str]:
-    """The nodes to give up, so that none of the others blames another of them.
+
+def blamed_links(members: Sequence[Device], failures: Iterable[Failure]) -> set[Link]:
+    """Each node that blames another, with that one. Ranks pass blame on, so some of these links may be sound."""
+    node_of = {device.id: device.node for device in members}
+    return {
+        (node_of[failure.device], members[rank].node)
+        for failure in failures
+        if failure.device in node_of
+        for rank in failure.blamed
+        if 0 <= rank < len(members) and members[rank].node != node_of[failure.device]
+    }
+
+
+def cut_off_nodes(members: Sequence[Device], mirrors: Sequence[int], links: Collection[Link]) -> set[str]:
+    """The nodes to give up, so that none of the dead ``links`` joins two of the others.
 
     The side that goes on has the whole state if any does, then a rank that has spoken, and then the most ranks.
     """
-    node_of = {device.id: device.node for device in members}
     apart: dict[str, set[str]] = defaultdict(set)
-    spoken = set()
-    for failure in failures:
-        if own := node_of.get(failure.device):
-            spoken.add(own)
-            for other in {members[rank].node for rank in failure.blamed if 0 <= rank < len(members)} - {own}:
-                apart[own].add(other)
-                apart[other].add(own)
-    nodes = list(dict.fromkeys(node_of.values()))
+    for own, other in links:
+        apart[own].add(other)
+        apart[other].add(own)
+    spoken = {own for own, _ in links}
+    nodes = list(dict.fromkeys(device.node for device in members))
 
     def merit(side: set[str]) -> tuple[bool, bool, int]:
         whole = all(members[rank].node in side or members[mirror].node in side for rank, mirror in enumerate(mirrors))

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from uniorch.core.cluster import Device
 from uniorch.core.errors import NotFoundError, UnavailableError, UniOrchError
+from uniorch.hhem.execution.cut import Link
 from uniorch.hhem.execution.launcher import Launcher
 from uniorch.hhem.execution.wiring import Wiring
 from uniorch.v1 import tccl_pb2
@@ -46,6 +47,13 @@ class Health:
         finally:
             for each in calls.values():
                 each.cancel()
+
+    async def dead_among(self, links: Collection[Link]) -> Collection[Link]:
+        """Those that let no probe through, or else all: the workers may use another network than the probes."""
+        if len(set(map(frozenset, links))) < 2:
+            return links
+        sound = await asyncio.gather(*(self._wiring.fleet.reaches(*link, ANSWER_SECONDS) for link in links))
+        return [link for link, is_sound in zip(links, sound, strict=True) if not is_sound] or links
 
     async def wait_for_loss(self, nodes: Callable[[], Collection[str]]) -> list[str]:
         """Nodes that have stopped reporting and do not answer. All stop reporting while the gateway is away."""

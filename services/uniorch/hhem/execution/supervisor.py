@@ -14,7 +14,7 @@ from uniorch.core.errors import UnavailableError, UniOrchError
 from uniorch.core.plan import Plan
 from uniorch.core.status import Exited
 from uniorch.core.worker_protocol import Directive, Failure, Paused, Training, WorkerEnded
-from uniorch.hhem.execution.cut import cut_off_nodes
+from uniorch.hhem.execution.cut import blamed_links, cut_off_nodes
 from uniorch.hhem.execution.feed import Feed
 from uniorch.hhem.execution.health import ANSWER_SECONDS, Health
 from uniorch.hhem.execution.launcher import Crew, Launcher, nodes_of
@@ -260,7 +260,8 @@ class Supervisor:
         await asyncio.sleep(deadline - time.monotonic())
         # A rank that cannot reach the store knows of no other, and so blames none.
         blaming = [each if each.blamed or self._began else replace(each, blamed=(0,)) for each in self._failures]
-        self._cut = cut_off_nodes(self.members, self._plan.mirrors, blaming)
+        dead = await self._health.dead_among(blamed_links(self.members, blaming))
+        self._cut = cut_off_nodes(self.members, self._plan.mirrors, dead)
         if self._cut:
             names = ", ".join(f"'{node}'" for node in sorted(self._cut)[:8])
             message = f"the link to node {names} is cut ({self._failures[0].message})"

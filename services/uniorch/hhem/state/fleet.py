@@ -166,11 +166,11 @@ class Fleet:
             each.id == device and not each.problem for each in self.members[name].node.devices
         )
 
-    async def reaches(self, name: str, other: str) -> bool:
+    async def reaches(self, name: str, other: str, seconds: float = PROBE_SECONDS) -> bool:
         """Whether a probe from one node gets through to the other now."""
         try:
-            target = await self.agent(other).OpenProbe(hal_pb2.OpenProbeRequest(), PROBE_SECONDS)
-            await self.agent(name).RunProbe(target, PROBE_SECONDS)
+            target = await self.agent(other).OpenProbe(hal_pb2.OpenProbeRequest(), seconds)
+            await self.agent(name).RunProbe(target, seconds)
         except UniOrchError:
             return False
         return True

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,15 +26,14 @@ from uniorch.train.recovery.buffers import CommittedBuffers
 
 
 class _Outline(NamedTuple):
-    """An owned part, as its mirror is told of it. If that holds the bucket too, ``shared`` is the first piece."""
+    """An owned part, as its mirror is told of it."""
 
     pieces: list[Piece]
     elements: int
-    shared: Piece | None
 
 
 class _Peer(NamedTuple):
-    """The other end of an owner's way to its mirror. Unless it is ``early``, only shared buckets travel early."""
+    """The other end of an owner's way to its mirror. If it is ``early``, sums travel behind the backward pass."""
 
     rank: int
     group: Any
@@ -44,9 +43,8 @@ class _Peer(NamedTuple):
 class Mirrors:
     """This rank as an owner and as a mirror. ``buckets`` are the parts that it keeps for others.
 
-    A sum travels on as soon as it is complete, behind the backward pass. But a library's message occupies the device
-    until the other end has made its call. So between such ranks only the buckets that both hold travel early, since
-    they meet at those anyway.
+    A sum travels on as soon as it is complete. But a library's message occupies the device until the other end has made
+    its call, so between such ranks all travel after the passes.
     """
 
     def __init__(
@@ -60,15 +58,13 @@ class Mirrors:
         self._mirror = (
             self._owners.get(mirrors[layout.rank]) or _peer(layout, mirrors[layout.rank]) if mirrors else None
         )
-        # These three leave out twinned buckets, whose sums both ranks get anyway.
-        self._early: list[Part] = []
-        self._late: list[Part] = []
-        self._arriving: list[tuple[_Peer, MirroredPart, Piece | None]] = []
+        # These two leave out twinned buckets, whose sums both ranks get anyway.
+        self._leaving: list[Part] = []
+        self._arriving: list[tuple[_Peer, MirroredPart]] = []
         self._twinned: list[LocalBucket] = []
         self._kept_for: list[_Peer] = []
         if self._mirror:
             self._connect(layout, self._mirror)
-        self._awaited: list[tuple[_Peer, MirroredPart, Piece | None]] = []
         self._receiving: list[Any] = []
         self._sending: _Outbox | None = None
 
@@ -76,12 +72,12 @@ class Mirrors:
         """Collective. Copies the whole state once. Moments that no step has touched are zeros already."""
         count = None if any(own.updates.values()) else 1
         works: list[Any] = []
-        for owner, tensors in zip(self._kept_for, mirrored.flat_state, strict=True):
-            works += [dist.irecv(each, owner.rank, owner.group) for each in tensors[:count]]
         if mirror := self._mirror:
             states = dict(zip(self._weights.buckets, own.flat_state, strict=True))
-            for part in [*(part for part in self._twinned if part.own_pieces), *self._early, *self._late]:
+            for part in [*(part for part in self._twinned if part.own_pieces), *self._leaving]:
                 works += [dist.isend(each, mirror.rank, mirror.group) for each in states[part][:count]]
+        for owner, tensors in zip(self._kept_for, mirrored.flat_state, strict=True):
+            works += [dist.irecv(each, owner.rank, owner.group) for each in tensors[:count]]
         for work in works + self._pass_buffers():
             work.wait()
             advance()
@@ -89,14 +85,13 @@ class Mirrors:
 
     def begin_step(self) -> None:
         assert self._filled
-        self._sending = _Outbox(self._mirror, self._early) if self._mirror else None
-        self._awaited = [each for each in self._arriving if not each[0].early]
-        self._receiving = [_receive(owner, part) for owner, part, _ in self._arriving if owner.early]
+        self._sending = _Outbox(self._mirror, self._leaving) if self._mirror else None
+        self._receiving = [_receive(owner, part) for owner, part in self._arriving if owner.early]
 
     def finish_step(self) -> None:
         """After the own sums. Afterwards those have arrived at the mirror, and this rank has all that it mirrors."""
-        self._receiving += [_receive(owner, part) for owner, part, _ in self._awaited]
-        sending = self._sending.finish(self._late) if self._sending else []
+        sending = self._sending.finish() if self._sending else []
+        self._receiving += [_receive(owner, part) for owner, part in self._arriving if not owner.early]
         for work in self._receiving + sending + self._pass_buffers():
             work.wait()
 
@@ -107,43 +102,30 @@ class Mirrors:
 
     def _connect(self, layout: RankLayout, mirror: _Peer) -> None:
         """Collective. Each owner tells its mirror what it will send."""
-        shared: dict[Part, Piece] = {}
         if isinstance(weights := self._weights, DistributedParameters):
-            weights.on_reduce = self._on_reduce
+            weights.on_reduce = self._on_reduce if mirror.early else None
             self._twinned = [bucket for bucket in weights.buckets if bucket.twinned]
-            role = next(role for role, ranks in enumerate(layout.roles) if mirror.rank in ranks)
-            shared = {bucket: bucket.pieces[0] for bucket in weights.buckets if role in bucket.roles}
         for bucket in self._twinned:
             if (part := bucket.hold_twin_part()).own_pieces:
                 self._keep(mirror, part)
-        for own in self._weights.buckets:
-            if own.own_pieces and own not in self._twinned:
-                (self._early if own in shared or mirror.early else self._late).append(own)
-        told = to_first_rank(
-            (
-                mirror.rank,
-                [_Outline(own.own_pieces, len(own.master), shared.get(own)) for own in self._early + self._late],
-            )
-        )
+        self._leaving = [own for own in self._weights.buckets if own.own_pieces and own not in self._twinned]
+        told = to_first_rank((mirror.rank, [_Outline(own.own_pieces, len(own.master)) for own in self._leaving]))
         by_mirror: list[dict[int, list[_Outline]]] = [{} for _ in told]
         for rank, (to, outlines) in enumerate(told):
             by_mirror[to][rank] = outlines
         heard: list[Any] = [None]
         dist.scatter_object_list(heard, by_mirror or None, 0, host_group())
         for rank, outlines in heard[0].items():
-            for pieces, elements, first_piece in outlines:
+            for pieces, elements in outlines:
                 part = MirroredPart(pieces, *(torch.zeros(elements, device=layout.device) for _ in range(2)))
                 self._keep(self._owners[rank], part)
-                self._arriving.append((self._owners[rank], part, first_piece))
+                self._arriving.append((self._owners[rank], part))
 
     def _keep(self, owner: _Peer, part: MirroredPart) -> None:
         self.buckets.append(part)
         self._kept_for.append(owner)
 
     def _on_reduce(self, bucket: LocalBucket, work: Any) -> None:
-        first = bucket.pieces[0]
-        self._receiving += [_receive(owner, part) for owner, part, shared in self._awaited if shared == first]
-        self._awaited = [each for each in self._awaited if each[2] != first]
         if self._sending:
             self._sending.send_after(bucket, work)
 
@@ -177,12 +159,11 @@ class _Outbox:
         else:
             work.get_future().add_done_callback(lambda _: self._on_sum(part, work))
 
-    def finish(self, late: Iterable[Part]) -> list[Any]:
+    def finish(self) -> list[Any]:
         """Once all sums are complete. Returns every send's work."""
         with self._lock:
             if self._error:
                 raise self._error
-            self._unsent += late
             while self._unsent:
                 self._send(self._unsent.popleft())
             return self._works
@@ -204,7 +185,7 @@ class _Outbox:
 
 def _peer(layout: RankLayout, rank: int) -> _Peer:
     plan = layout.plan
-    early = sends_during_backward(plan.devices[layout.rank], plan.devices[rank], plan.sharding, mirror_holds=False)
+    early = sends_during_backward(plan.devices[layout.rank], plan.devices[rank], plan.sharding)
     group = new_group_of_members("mirror", sorted([layout.rank, rank]))
     return _Peer(rank, group, early)
 
