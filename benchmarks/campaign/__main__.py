@@ -6,7 +6,6 @@ python -m benchmarks.campaign [--faults N] [--seed N] [--layouts NAME...] [--kin
 import argparse
 import json
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -36,14 +35,11 @@ def print_results(results):
     by_kind = defaultdict(list)
     for result in results:
         by_kind[result.kind].append(result)
-    print(
-        "\n| Fault | Times | Pause, s | Longest, s | Steps done again | Others restarted |\n|---|---|---|---|---|---|"
-    )
+    print("\n| Fault | Times | Steps done again | Other workers restarted |\n|---|---|---|---|")
     for kind in filter(by_kind.get, KINDS):
-        each, seconds = by_kind[kind], [result.seconds for result in by_kind[kind]]
+        each = by_kind[kind]
         lost, restarted = sum(r.lost_steps for r in each), sum(r.restarted_survivors for r in each)
-        pauses = f"{statistics.median(seconds):.1f} | {max(seconds):.1f}"
-        print(f"| {kind.replace('_', ' ')} | {len(each)} | {pauses} | {lost} | {restarted} |")
+        print(f"| {kind.replace('_', ' ')} | {len(each)} | {lost} | {restarted} |")
 
 
 def main():

@@ -24,8 +24,8 @@ LAYOUTS = {
     "tensor": {"layout": {"dp": 2, "tp": 2}},
     "lora": {"layout": {"dp": 2, "pp": 2}, "lora": {"rank": 4, "dropout": 0}},
 }
-MODEL = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4}
-JOB = {"global_batch_size": 8, "shuffle": True, "precision": "fp32", "checkpoint_every": 20, "tensorboard": False}
+MODEL = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+JOB = {"global_batch_size": 8, "shuffle": True, "precision": "fp32", "checkpoint_every": 8, "tensorboard": False}
 OPTIMIZER = {"optimizer": {"lr": 1e-4, "schedule": "constant"}}
 KINDS = {fault.__name__: fault for fault in MIX}
 REPORT = "report.json"
@@ -33,10 +33,9 @@ REPORT = "report.json"
 
 @dataclass(frozen=True)
 class Result:
-    """Of one fault. ``seconds`` is the longest time without a new step."""
+    """Of one fault."""
 
     kind: str
-    seconds: float
     lost_steps: int
     restarted_survivors: int
     copy_lived: bool
@@ -56,7 +55,7 @@ class Trial:
 
     def __init__(self, fleet, settings, name):
         self._fleet, self._settings = fleet, settings
-        self._progress = Progress(fleet.disk / name)
+        self._progress = Progress(fleet.disk / name, poll_seconds=0.5)
         self._id = fleet.ask(lambda client: client.submit(settings, self._progress.output, request_id=name)).id
 
     def suffer(self, fault, draw):
@@ -68,7 +67,6 @@ class Trial:
         after, rows = self._whole(), progress.rows[first:]
         return Result(
             fault.__name__,
-            max(later["at"] - earlier["at"] for earlier, later in itertools.pairwise(rows)),
             repeated(rows),
             len({w.pid for w in before.workers if w not in harmed} - {w.pid for w in after.workers}),
             fault is not damage_checkpoint,
@@ -101,7 +99,7 @@ class Trial:
         """Waits for such a status, in an attempt that has since taken two steps."""
 
         def reached():
-            time.sleep(0.3)
+            time.sleep(0.5)
             status = self._fleet.ask(lambda client: client.status(self._id))
             if status.ended:
                 raise StuckError(f"the job {status.explanation}")

@@ -4,8 +4,6 @@ import json
 import time
 from contextlib import suppress
 
-POLL_SECONDS = 0.02
-
 
 class StuckError(Exception):
     """What was waited for did not come."""
@@ -14,8 +12,8 @@ class StuckError(Exception):
 class Progress:
     """``rows`` holds every row that was ever seen, with its time ``at``. A step that is done again is in it twice."""
 
-    def __init__(self, output):
-        self.output, self.rows = output, []
+    def __init__(self, output, poll_seconds=0.02):
+        self.output, self.rows, self._poll_seconds = output, [], poll_seconds
         self._lines, self._version = set(), None
 
     def look(self):
@@ -32,7 +30,7 @@ class Progress:
             self.look()
             if found := condition():
                 return found
-            time.sleep(POLL_SECONDS)
+            time.sleep(self._poll_seconds)
         raise StuckError(f"{self.output} got nowhere in {patience_seconds} s")
 
     def next_row(self, wanted=bool, patience_seconds=300):

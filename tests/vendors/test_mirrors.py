@@ -60,7 +60,8 @@ def test_mirrors_leave_the_host_out_and_survive_a_death(members, machine, tmp_pa
 
     everyone = [replica(1, (2, index)) for index in range(4)]
     members.attempt(everyone, 6, faults={0: Fault("timings"), 3: UNAWARE})
-    members.attempt(everyone, 8, sharding="full", faults={2: Fault("sum")})
+    # No earlier in the step: a stand-in's kernels block the host, and an exception in its backward pass is fatal.
+    members.attempt(everyone, 8, sharding="full", faults={2: Fault("totals")})
     last = members.attempt([replica(3, (2, 1)), replica(1, (2, 3))], 9, leavers=[0])
     assert last[1].settled.step == 7
     assert_same_curve(list(members.rows.values()), train_plainly(settings)[1])

@@ -1,4 +1,4 @@
-"""In the campaign's workers: paces the passes, so that four leave room on two cores, and hangs one on request."""
+"""In the campaign's workers: paces the passes, so that twenty leave room on two cores, and hangs one on request."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ import threading
 import time
 from pathlib import Path
 
-PAUSE_SECONDS = 0.005
+PAUSE_SECONDS = 0.06
 
 
 def hook_passes():

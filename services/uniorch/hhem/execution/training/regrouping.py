@@ -72,11 +72,10 @@ class Regrouping:
 
     @property
     def _staffed(self) -> list[Device]:
-        """The devices that should have a worker. While a node is missing, the rest of its replicas keep theirs."""
-        devices = {device.id: device for device in self._goal.plan.devices} if self._goal else {}
-        if self.missing or self._cut:
-            earlier = self._largest.plan.devices if self._largest else ()
-            devices = {device.id: device for device in earlier if device.id in self.roster.busy} | devices
+        """The devices that should have a worker. The rest of a broken replica keep theirs, to wait for it."""
+        earlier = self._largest.plan.devices if self._largest else ()
+        devices = {device.id: device for device in earlier if device.id in self.roster.busy}
+        devices |= {device.id: device for device in (self._goal.plan.devices if self._goal else ())}
         return [device for device in devices.values() if device.id in self._wanted]
 
     def aim(self, goal: Planned) -> None:
