@@ -11,19 +11,21 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import psutil
 
+from benchmarks.chat import chat_bench
 from benchmarks.report import Target, print_targets
 from benchmarks.rigs.enclosure import enclose
 from benchmarks.rigs.progress import Progress
 from benchmarks.runs import PERIOD_STEPS, SLOW, WARM_UP_STEPS, Bench, full_rows, in_rounds, print_runs, rate, ratios
 from benchmarks.sharding import LARGE_MODEL
-from benchmarks.summed_speed import LONG_STEPS
+from benchmarks.summed_speed import LONG_STEPS, SHORT_STEPS, summed_speed
 
-PARTS = ("kill", "price", "churn", "checkpoint")
+PARTS = ("kill", "price", "summed", "churn", "checkpoint")
 TORCHFT = ["torchft==0.2.0", "opentelemetry-sdk==1.39.1", "opentelemetry-exporter-otlp-proto-http==1.39.1"]
 ENDLESS = {"steps": 10**6, "layout": {"dp": 2}}
 KILL_EVERY_SECONDS = 60
@@ -122,6 +124,14 @@ def price_of_peers(bench, rounds):
     return targets
 
 
+def summed_speeds(folder, rounds):
+    """On two devices, ``recovery: auto`` takes peers."""
+    targets = []
+    for name, bench in {"chat rows": chat_bench(folder, SHORT_STEPS), "full rows": Bench(folder, SHORT_STEPS)}.items():
+        targets += [replace(each, name=f"{name}, {each.name}") for each in summed_speed(bench, {}, rounds)[1]]
+    return targets
+
+
 def checkpoint_pause(folder, saves):
     """One worker, so that the writer has a core. The pause is the time that passes outside the steps."""
     every = 8
@@ -167,6 +177,8 @@ def main():
             targets += after_kills(short, options.torchft, 2 * options.rounds)
         if "price" in parts:
             targets += price_of_peers(bench, options.rounds)
+        if "summed" in parts:
+            targets += summed_speeds(folder, options.rounds)
         if "churn" in parts:
             targets += under_churn(bench, options.torchft, options.rounds)
         if "checkpoint" in parts:

@@ -1,5 +1,6 @@
 """One job takes fault after fault. Its other workers stay alive, and it ends as an undisturbed run would."""
 
+import itertools
 import os
 import signal
 from contextlib import suppress
@@ -70,11 +71,12 @@ def test_a_job_outlives_every_kind_of_fault_and_loses_no_step(tmp_path):
         client = fleet.client()
         job = Watched(client, client.submit(settings, output))
 
-        for turn, phase in enumerate(["forward", "gradient sum", "update", "weights' return", "save"]):
-            job.trains_on(EVERYONE, PROVEN_STEPS + 2)
-            for device in (EVERYONE[turn % 3], EVERYONE[(turn + 1) % 3]):
-                set_trap(traps, job.pids[device], phase)
-                job.loses(device)
+        phases = "forward", "gradient sum", "update", "weights' return", "save"
+        for turn, (phase, device) in enumerate(itertools.product(phases, EVERYONE)):
+            if turn % 2 == 0:  # Two die before their successors are back, which halves the waiting.
+                job.trains_on(EVERYONE, PROVEN_STEPS + 2)
+            set_trap(traps, job.pids[device], phase)
+            job.loses(device)
 
         job.trains_on(EVERYONE, PROVEN_STEPS + 2)
         set_trap(traps, job.pids["a/1"], "handover")

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 PAUSE_SECONDS = 0.06
+ADAPTER_RANK = 4
 
 
 def hook_passes():
@@ -17,7 +18,7 @@ def hook_passes():
     request = Path(os.environ["CAMPAIGN_HANGS"], str(os.getpid()))
 
     def before(module, inputs):
-        if isinstance(module, torch.nn.Linear):
+        if isinstance(module, torch.nn.Linear) and min(module.weight.shape) > ADAPTER_RANK:
             time.sleep(PAUSE_SECONDS)
             while request.exists():
                 time.sleep(1)

@@ -128,9 +128,11 @@ class Regrouping:
 
     async def quick_plan(self, present: Planned) -> Planned | None:
         """For the workers that are there: at best without those that are to leave, and else with new workers."""
-        for devices in dict.fromkeys(map(frozenset, (self._warm & self.usable, self._warm, self.usable))):
+        warm = self._warm
+        for devices in dict.fromkeys(map(frozenset, (warm & self.usable, warm, self.usable))):
             if planned := await self._within(present, devices):
-                return planned
+                died_meanwhile = planned.plan.ranks.keys() & (warm - self._warm)
+                return await self.quick_plan(present) if died_meanwhile else planned
         return None
 
     async def searched_plan(self) -> Planned | None:
