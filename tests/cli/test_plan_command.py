@@ -94,8 +94,8 @@ def test_samples_follow_a_slowdown_and_the_next_plan_has_learnt(tmp_path):
 
 def test_layers_move_away_from_a_slowed_stage_and_the_loss_does_not_notice(tmp_path):
     """Neither device has the memory for the whole model, and one key/value head rules out tensor parallel, so
-    the planner builds a pipeline."""
-    settings, output = wide_job(tmp_path, 12, steps=100_000), tmp_path / "out"
+    the planner builds a pipeline. Mirrors would take the room that the layers move to."""
+    settings, output = wide_job(tmp_path, 12, steps=100_000, recovery="checkpoint"), tmp_path / "out"
     cluster = cpu_cluster(tmp_path, *[{"memory_gb": 0.455}] * 2)
     with started(
         "train", write_json(tmp_path / "job.json", settings), "--cluster", cluster, "--output", output
@@ -107,7 +107,7 @@ def test_layers_move_away_from_a_slowed_stage_and_the_loss_does_not_notice(tmp_p
 
         wait_for(lambda: read_metrics(output))
         before = layers_by_device()
-        slow_down(process, output, until=lambda: read_status(output)["attempt"] > 1)
+        slow_down(process, output, until=lambda: read_status(output)["state"] != "running")
         wait_for(lambda: sum(row["attempt"] == 2 for row in read_metrics(output)) >= 2)
         after = layers_by_device()
         process.terminate()
