@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support.jobs import job_settings, make_model, ragged_rows, read_metrics, replica, write_rows
+from tests.support.overflow import overflow_in_pass
 from tests.support.ranks import exported_model
 from tests.support.reference import assert_same_curve, assert_same_weights, padded, train_plainly
 from tests.support.workers import Workers
@@ -136,16 +137,7 @@ def test_weights_without_a_gradient_in_a_pass_or_a_step(workers, tmp_path, monke
 
 
 def overflow_once(rank, monkeypatch):
-    from uniorch.train.workloads.causal_lm import LanguageModelWorkload
-
-    run, calls = LanguageModelWorkload.run, []
-
-    def overflowing(self, dataset, indices, backward):
-        calls.append(None)
-        spoilt = rank == 1 and len(calls) == 2
-        return run(self, dataset, indices, type(backward)(1e30, backward.begin) if spoilt else backward)
-
-    monkeypatch.setattr(LanguageModelWorkload, "run", overflowing)
+    calls = overflow_in_pass(2, rank, monkeypatch)
     return lambda: len(calls)
 
 

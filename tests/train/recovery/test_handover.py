@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from tests.support.jobs import job_settings, replica
+from tests.support.overflow import overflow_in_pass
 from tests.support.reference import assert_same_curve, train_plainly
 from tests.support.tasks import plain_curve, task_settings
 from tests.train.recovery.members import UNAWARE, Fault, Members, assert_copies_equal
 from uniorch.train.trainer import Trainer
-from uniorch.train.workloads.causal_lm import LanguageModelWorkload
 from uniorch.train.workloads.factory import FactoryWorkload
 
 ADAMW = {"name": "adamw", "lr": 3e-3, "weight_decay": 0.1, "max_grad_norm": 0.5, "schedule": "cosine"}
@@ -147,14 +147,7 @@ def test_the_buffers_are_rank_0_s_of_the_last_committed_step(members, tmp_path):
 
 
 def overflow_in_the_first_pass(index, monkeypatch):
-    run, calls = LanguageModelWorkload.run, []
-
-    def overflowing(self, dataset, indices, backward):
-        calls.append(None)
-        spoilt = index == 1 and len(calls) == 1
-        return run(self, dataset, indices, type(backward)(1e30, backward.begin) if spoilt else backward)
-
-    monkeypatch.setattr(LanguageModelWorkload, "run", overflowing)
+    overflow_in_pass(1, index, monkeypatch)
 
 
 def test_adapters_in_fp16_keep_their_loss_scale_and_their_base(members, tmp_path):

@@ -141,8 +141,6 @@ class Balancer:
             return None
         return self._better_cut(steps_left, move_seconds, now) or self._better_shares(steps_left, move_seconds, now)
 
-    better_cut = better_plan
-
     def learnt(self, now: float) -> Factors:
         """What other jobs can learn from this one."""
         cost, fill = self._cost, self._fill.value
