@@ -141,6 +141,22 @@ def test_overlays_carry_full_frames_are_apart_and_leave_the_hosts_as_they_were(s
         assert ":4789" not in run_in(site.hosts["leaf2"].path, "ss -uan")
 
 
+def test_the_daemons_have_a_pathspace_of_their_own_and_leave_nothing_in_the_hosts_folders(site):
+    """From FRR 10 on, zebra joins whichever mgmtd has its socket in its pathspace."""
+
+    def files():
+        return {path for folder in ("/run/frr", "/var/lib/frr") for path in Path(folder).glob("*")}
+
+    before = files()
+    site.program("leaf1")
+    (folder,) = (path for path in files() - before if path == site.drivers["leaf1"]._router._folder)
+    for name in ("zebra", "bgpd"):
+        words = site.daemon("leaf1", name).cmdline()
+        assert words[words.index("--pathspace") + 1] == folder.name
+    site.clear()
+    assert not [path for path in files() - before if not path.name.startswith("uniorch-") or path.name == folder.name]
+
+
 def test_drift_is_repaired_and_changes_leave_the_rest_running(site):
     site.converge()
     switch, red = site.drivers["leaf2"]._switch.space.path, site.drivers["leaf2"].namespace("red")

@@ -20,8 +20,8 @@ from uniorch.core.host.namespaces import Namespace, inside
 GRACE_SECONDS = 3.0
 
 # Removes the folder and ends the daemon when standard input closes, as it does however the agent ends. The kernel's
-# parent-death signal would be lost when the daemon changes its user.
-_TETHER = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$0"; kill 0) & exec "$@" </dev/null 3<&-'
+# parent-death signal would be lost when the daemon changes its user. FRR 10 gives the pathspace a second folder.
+_TETHER = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$0" "/var/lib/frr/${0##*/}"; kill 0) & exec "$@" </dev/null 3<&-'
 
 
 def frr_user() -> pwd.struct_passwd:
@@ -36,7 +36,8 @@ class Daemon:
 
     It reads no file of the host's FRR, opens no vty port, and has its sockets and its log in ``folder``.
 
-    That folder goes when the daemon is stopped.
+    That folder goes when the daemon is stopped. Its name is the daemon's pathspace, which moves whatever has no flag
+    of its own: from FRR 10 on, zebra would otherwise find the host's mgmtd, and take the place of the host's zebra.
     """
 
     def __init__(self, name: str, folder: Path, options: Sequence[str], namespace: Namespace | None) -> None:
@@ -44,7 +45,7 @@ class Daemon:
         command = [
             *(program(name), "--config_file", os.devnull, "--pid_file", f"{folder}/{name}.pid", "--vty_port", "0"),
             *("--socket", f"{folder}/zserv.api", "--vty_socket", str(folder), "--log", "stdout"),
-            *("--log-level", "warnings", *options),
+            *("--log-level", "warnings", "--pathspace", folder.name, *options),
         ]
         with self._log.open("wb") as log:
             start = partial(

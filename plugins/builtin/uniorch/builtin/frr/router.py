@@ -22,8 +22,8 @@ from uniorch.core.errors import UniOrchError
 from uniorch.core.fabric import NodePlan, Route, Session
 from uniorch.core.host.namespaces import Namespace
 
-# Not the state folder, which FRR's user may not enter.
-RUNTIME_FOLDER = "/run"
+# Where FRR would make the folder of a pathspace, which so is our own.
+RUNTIME_FOLDER = Path("/run/frr")
 
 _ROUTE_TARGET = re.compile(r"RT:[\d.]+:(\d+)")
 
@@ -96,7 +96,10 @@ class Router:
     def _start(self, plan: NodePlan, switch: Namespace | None) -> None:
         assert switch is not None
         self._stop()
-        self._folder = folder = Path(tempfile.mkdtemp(prefix="uniorch-frr-", dir=RUNTIME_FOLDER))
+        if not RUNTIME_FOLDER.exists():  # As FRR's own daemons would make it.
+            RUNTIME_FOLDER.mkdir(0o755, exist_ok=True)
+            os.chown(RUNTIME_FOLDER, frr_user().pw_uid, frr_user().pw_gid)
+        self._folder = folder = Path(tempfile.mkdtemp(prefix="uniorch-", dir=RUNTIME_FOLDER))
         (folder / "vtysh.conf").touch()
         os.chown(folder, frr_user().pw_uid, frr_user().pw_gid)
         listening = (
