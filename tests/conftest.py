@@ -6,6 +6,9 @@ from hypothesis.internal.conjecture import providers
 
 from uniorch.core.host.gc_freeze import gc_frozen_imports
 
+# Several processes share each core here, so a pool's threads would only spin while they wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 # Hypothesis also draws on the constants of whichever of our modules are loaded, so that no run would repeat another.

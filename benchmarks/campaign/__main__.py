@@ -5,6 +5,7 @@ python -m benchmarks.campaign [--faults N] [--seed N] [--layouts NAME...] [--kin
 
 import argparse
 import json
+import os
 import random
 import subprocess
 import sys
@@ -25,7 +26,8 @@ def run_trials(folder, layouts, seed, kinds):
     for index, layout in enumerate(layouts):
         (folder / layout).mkdir()
         arguments = [folder / layout, layout, f"{seed} {layout}", *kinds[index :: len(layouts)]]
-        trials.append(subprocess.Popen([sys.executable, "-m", "benchmarks.campaign.trial", *arguments]))
+        command = [sys.executable, "-m", "benchmarks.campaign.trial", *arguments]
+        trials.append(subprocess.Popen(command, env=os.environ | {"CAMPAIGN_JOBS": str(len(layouts))}))
     for trial in trials:
         trial.wait()
     return [json.loads(path.read_text()) for path in folder.glob(f"*/{REPORT}")]

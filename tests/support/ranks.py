@@ -34,6 +34,7 @@ PROCESSES.set_forkserver_preload(
         "transformers.models.llama.modeling_llama",
         "uniorch.train.parallel.pipeline_parallel",
         "uniorch.train.session",
+        "tests.support.preloaded",
     ]
 )
 

@@ -1,4 +1,4 @@
-"""In the campaign's workers: paces the passes, so that twenty leave room on two cores, and hangs one on request."""
+"""In the campaign's workers: paces the passes, so that all jobs' leave room on two cores, and hangs one on request."""
 
 import os
 import sys
@@ -6,8 +6,9 @@ import threading
 import time
 from pathlib import Path
 
-PAUSE_SECONDS = 0.06
-ADAPTER_RANK = 4
+PAUSE_SECONDS = 0.012 * int(os.environ.get("CAMPAIGN_JOBS", 1))
+# A projection that is narrower than this is one of LoRA's, and is not paced.
+LEAST_WIDTH = 8
 
 
 def hook_passes():
@@ -18,7 +19,7 @@ def hook_passes():
     request = Path(os.environ["CAMPAIGN_HANGS"], str(os.getpid()))
 
     def before(module, inputs):
-        if isinstance(module, torch.nn.Linear) and min(module.weight.shape) > ADAPTER_RANK:
+        if isinstance(module, torch.nn.Linear) and min(module.weight.shape) >= LEAST_WIDTH:
             time.sleep(PAUSE_SECONDS)
             while request.exists():
                 time.sleep(1)
