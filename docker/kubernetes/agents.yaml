@@ -46,7 +46,7 @@ spec:
             # One device for each whole core. With a vendor image, ask for its chips too, as in nvidia.com/gpu: 8.
             limits: {cpu: 4, memory: 16Gi}
           livenessProbe:
-            exec: {command: [uniorch, health, hal]}
+            exec: {command: [uniorch, health, hal, --alive]}
             initialDelaySeconds: 60
             periodSeconds: 30
             timeoutSeconds: 20

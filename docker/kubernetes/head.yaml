@@ -60,7 +60,7 @@ spec:
             tcpSocket: {port: grpc}
             periodSeconds: 2
           livenessProbe:
-            exec: {command: [uniorch, health, gateway]}
+            exec: {command: [uniorch, health, gateway, --alive]}
             periodSeconds: 30
             timeoutSeconds: 20
           resources:
@@ -71,7 +71,7 @@ spec:
           image: uniorch-head
           args: [serve, hhem]
           livenessProbe:
-            exec: {command: [uniorch, health, hhem]}
+            exec: {command: [uniorch, health, hhem, --alive]}
             periodSeconds: 30
             timeoutSeconds: 20
           resources:
@@ -82,7 +82,7 @@ spec:
           image: uniorch-head
           args: [serve, tccl]
           livenessProbe:
-            exec: {command: [uniorch, health, tccl]}
+            exec: {command: [uniorch, health, tccl, --alive]}
             periodSeconds: 30
             timeoutSeconds: 20
           resources:

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from tests.support.commands import started, uniorch, wait_for
 from tests.support.jobs import cpu_cluster, job_settings, make_model, ragged_rows, read_metrics, read_status, write_json
 from tests.support.reference import assert_same_curve, train_plainly
+from tests.support.tasks import plain_curve, task_settings
 from uniorch.hal.throttle import DutyCycle
 
 FLEET = Path(__file__).parents[2] / "examples/fleet"
@@ -65,10 +67,13 @@ def test_profiled_layers_are_planned_with(tmp_path):
 def slow_down(process, output, until):
     """Rank 1, from outside, after the devices were measured as equal."""
     wait_for(lambda: len(read_metrics(output)) >= 3)
-    slowing = DutyCycle(read_status(output)["workers"][1]["pid"], 0.2)
-    while process.poll() is None and not until():
-        signal.sigtimedwait([], min(0.05, slowing.tick()))
-    slowing.release()
+    slowing, deadline = DutyCycle(read_status(output)["workers"][1]["pid"], 0.2), time.monotonic() + 90
+    try:
+        while process.poll() is None and not until():
+            assert time.monotonic() < deadline, "timed out"
+            signal.sigtimedwait([], min(0.05, slowing.tick()))
+    finally:
+        slowing.release()
 
 
 def wide_job(folder, layers, **changes):
@@ -92,27 +97,55 @@ def test_samples_follow_a_slowdown_and_the_next_plan_has_learnt(tmp_path):
     assert plan["replicas"][0]["stages"][0]["source"] == "learnt"
 
 
-def test_layers_move_away_from_a_slowed_stage_and_the_loss_does_not_notice(tmp_path):
-    """Neither device has the memory for the whole model, and one key/value head rules out tensor parallel, so
-    the planner builds a pipeline. Mirrors would take the room that the layers move to."""
-    settings, output = wide_job(tmp_path, 12, steps=100_000, recovery="checkpoint"), tmp_path / "out"
-    cluster = cpu_cluster(tmp_path, *[{"memory_gb": 0.455}] * 2)
-    with started(
-        "train", write_json(tmp_path / "job.json", settings), "--cluster", cluster, "--output", output
-    ) as process:
+def moved(folder, settings, devices, slow, *, in_place):
+    """The stage of rank 1 before and after the move that ``slow`` causes, the metrics and the log."""
+    job, cluster, output = write_json(folder / "job.json", settings), cpu_cluster(folder, *devices), folder / "out"
 
-        def layers_by_device():
-            [replica] = json.loads((output / "plan.json").read_text())["replicas"]
-            return {stage["devices"][0]: stage["layers"] for stage in replica["stages"]}
+    def rank_one():
+        plan, worker = json.loads((output / "plan.json").read_text()), read_status(output)["workers"][1]
+        stages = (stage for replica in plan["replicas"] for stage in replica["stages"])
+        assert plan["recovery"] == "peers"
+        return {stage["devices"][0]: stage for stage in stages}, worker
 
+    with started("train", job, "--cluster", cluster, "--output", output) as process:
         wait_for(lambda: read_metrics(output))
-        before = layers_by_device()
-        slow_down(process, output, until=lambda: read_status(output)["state"] != "running")
+        before, worker = rank_one()
+        slow(process, output, until=lambda: read_status(output)["attempt"] > 1)
         wait_for(lambda: sum(row["attempt"] == 2 for row in read_metrics(output)) >= 2)
-        after = layers_by_device()
+        after, _ = rank_one()
+        assert (worker["pid"] in [each["pid"] for each in read_status(output)["workers"]]) == in_place
         process.terminate()
-        assert "the layers move to" in process.communicate(timeout=60)[0]
-    assert after["local/1"] < before["local/1"]
+        shown = process.communicate(timeout=60)[0]
     metrics = read_metrics(output)
     assert [row["step"] for row in metrics] == list(range(1, len(metrics) + 1))
+    return before[worker["device"]], after[worker["device"]], metrics, shown
+
+
+def test_layers_move_by_a_checkpoint_where_a_handover_has_no_room(tmp_path):
+    """Neither device has the memory for a replica, and one key/value head rules out tensor parallel."""
+    settings = wide_job(tmp_path, 12, steps=100_000, sharding="optimizer")
+    before, after, metrics, shown = moved(tmp_path, settings, [{"memory_gb": 0.4545}] * 2, slow_down, in_place=False)
+    assert "the layers move to" in shown and after["layers"] < before["layers"]
     assert_same_curve(metrics, train_plainly({**settings, "steps": len(metrics)})[1])
+
+
+def test_layers_move_in_place_where_it_has(tmp_path):
+    """Adapters are little state to hand over. They learn nothing here, so the loss is that of the plain model."""
+    settings = wide_job(tmp_path, 12, steps=100_000, sharding="optimizer", lora={"rank": 4})
+    settings["optimizer"]["lr"] = 0.0
+    before, after, metrics, shown = moved(tmp_path, settings, [{"memory_gb": 0.419}] * 2, slow_down, in_place=True)
+    assert "the layers move to" in shown and after["layers"] < before["layers"]
+    plain = train_plainly({**settings, "steps": len(metrics)})[1]
+    assert [row["loss"] for row in metrics] == pytest.approx([row["loss"] for row in plain], rel=1e-5)
+
+
+def test_the_optimizers_shares_move_in_place_away_from_a_slowed_replica(tmp_path):
+    def slow(process, output, until):
+        (tmp_path / "slow").write_text(str(read_status(output)["workers"][1]["pid"]))
+        wait_for(until)
+
+    settings = {**task_settings(slow=str(tmp_path / "slow")), "steps": 100_000, "scheduling": {"devices": 3}}
+    settings["factory"] = settings["factory"].replace(":regression", ":sluggish")
+    before, after, metrics, shown = moved(tmp_path, settings, [{}] * 3, slow, in_place=True)
+    assert "the shares of the work move" in shown and after["optimizer_share"] < before["optimizer_share"]
+    assert_same_curve(metrics, plain_curve({**settings, "steps": len(metrics)}))

@@ -30,12 +30,13 @@ METHODS = {
 }
 PLUMBING = ["/grpc.health.v1.Health/Check", "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"]
 READS = {"ListNodes", "ListLinks", "ListQuotas", "GetJob", "ListJobs", "SampleSteps", "WatchJob"}
+READS |= {"GetHealth", "GetUsage"}
 WRITES = {"PlanJob", "PutUpload", "SubmitJob", "CancelJob"}
 WRITES |= {"OfferFiles", "PutFile", "ListKeptRun", "ReadKeptRun", "DropKeptRun"}
 ALLOWED = {
     "viewer": READS,
     "member": READS | WRITES,
-    "admin": READS | WRITES | {"DrainNode", "ApplyFabric", "GetFabric", "DeleteFabric"},
+    "admin": READS | WRITES | {"DrainNode", "ReleaseDevice", "Prune", "ApplyFabric", "GetFabric", "DeleteFabric"},
     "agent": {"RegisterNode", "ReportHeartbeats", "GetJobFiles", "ReadFile", "ListRun", "WriteRun", "ChangeRun"},
 }
 

@@ -24,8 +24,14 @@ class Browser(webdriver.Chrome):
             "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)", selector
         )
 
-    def shows(self, selector, text):
-        wait_for(lambda: text in " ".join(self.texts(selector)), 60)
+    def shows(self, selector, text, seconds=60):
+        wait_for(lambda: text in " ".join(self.texts(selector)), seconds)
+
+    def is_on_screen(self, selector):
+        """And under nothing else."""
+        script = """const { left, top, height } = arguments[0].getBoundingClientRect();
+            return arguments[0].contains(document.elementFromPoint(left + 8, top + height / 2))"""
+        return self.execute_script(script, self.one(selector))
 
     def press(self, *keys):
         webdriver.ActionChains(self).send_keys(*keys).perform()

@@ -36,6 +36,8 @@ def fill(hhem):
             job.MergeFrom(pb.JobStatus(state="STATE_QUEUED", reason="needs 8 h100, and 3 are free"))
         hhem.jobs.append(job)
     hhem.jobs[0].name = hhem.jobs[200].reason = hhem.jobs[0].error = MARKUP
+    hhem.jobs[0].interruptions.add(cause=MARKUP, step=7, action="went on", seconds=0.4)
+    hhem.problems = [pb.Problem(kind="disk", text="its disk is nearly full")]
     for number in range(64):
         stages = [{"layers": 16, "devices": [f"node-{number}/{2 * k + i}" for i in range(2)]} for k in range(4)]
         hhem.jobs[0].plan.replicas.add(samples=8, stages=stages)

@@ -29,7 +29,7 @@ class StandIn(hhem_pb2_grpc.HhemServiceServicer):
 
     def __init__(self, name="first"):
         self.name = name
-        self.nodes, self.links, self.jobs, self.steps = [], [], [], []
+        self.nodes, self.links, self.jobs, self.steps, self.problems = [], [], [], [], []
         self.lines = asyncio.Queue()
         self.waiting = self.sent_bytes = 0
         self.seconds_left = None
@@ -79,6 +79,9 @@ class StandIn(hhem_pb2_grpc.HhemServiceServicer):
 
     async def ListQuotas(self, request, context):
         return pb.ListQuotasResponse()
+
+    async def GetHealth(self, request, context):
+        return pb.HeadHealth(problems=self.problems)
 
     async def SampleSteps(self, request, context):
         return pb.SampleStepsResponse(steps=self.steps)

@@ -113,7 +113,7 @@ def test_the_page_shows_a_teams_own_jobs_and_markup_stays_text(fleet, owner, bro
     browser.press(token, Keys.ENTER)
     for place in ("#jobs a", "#job h2", "#job pre[aria-label=Command]", "#job .log"):
         browser.shows(place, MARKUP)
-    browser.shows("#jobs .reason", wait_for(lambda: ann.status(waiting.id).reason))
+    browser.shows("#jobs .reason", wait_for(lambda: ann.status(waiting.id).reason).replace(job.id, MARKUP))
     browser.shows("#job .stage", "local/0 local/1")
     browser.shows("#devices h3", "CPU 2 of 2 devices held")
     assert browser.title == "UniOrch" and not browser.texts("main img, main script")
@@ -152,6 +152,8 @@ async def test_the_page_stays_small_and_usable_with_a_large_fleet(browser, tmp_p
         browser.shows("#summary", "of 4,096")
         browser.shows("#links", "2,048 measured links")
         browser.shows("#job .replicas", "Replica 4")
+        browser.shows("#job .recoveries", f"after step 7: {MARKUP}. The job went on; that cost 0.4 s")
+        browser.shows("#problems", "its disk is nearly full")
         assert [each.split(" 5")[0] for each in browser.texts(".vendor h3")] == [
             "AMD",
             "Huawei Ascend",

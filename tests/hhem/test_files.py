@@ -27,10 +27,11 @@ from uniorch.core.job import Job
 from uniorch.core.status import JobStatus
 from uniorch.core.transfer.inputs import sample_of, stamp_of
 from uniorch.core.transfer.names import proof_name
+from uniorch.hhem.errands import Errands
 from uniorch.hhem.files.hub import Hub
 from uniorch.hhem.files.relay import Relay
-from uniorch.hhem.state.fleet import Member
 from uniorch.hhem.state.jobs import Jobs
+from uniorch.hhem.state.member import Member
 from uniorch.hhem.state.store import JobStore
 from uniorch.hhem.state.teams import Teams
 from uniorch.hhem.state.transitions import JobState
@@ -64,7 +65,7 @@ class Head:
     def restart(self):
         members = {name: Member(Node(name, ()), access=AgentAccess("", f"token-{name}")) for name in "ab"}
         teams = Teams(self.folder / "teams.yaml", required=False)
-        self.hub = Hub(self.folder / "files", self.jobs, teams)
+        self.hub = Hub(self.folder / "files", self.jobs, teams, Errands())
         self.relay = Relay(self.hub, self.jobs, SimpleNamespace(members=members), teams)
 
     async def offer(self, file=None, team="red", output="/elsewhere", **fields):
@@ -231,7 +232,7 @@ async def test_no_name_or_link_leads_out_of_a_shared_output(head, tmp_path):
     (outside := tmp_path / "outside").mkdir()
     (outside / "secret").write_text("secret")
     answer = await head.offer_shared(output := tmp_path / "runs/new")
-    assert head.hub.offered("red", answer.files, str(tmp_path / "runs/next")).home == str(tmp_path / "runs/next")
+    assert head.hub.offered("red", answer.files, str(tmp_path / "runs/next"))[0].home == str(tmp_path / "runs/next")
     for team, other in (("blue", output), ("red", outside), ("red", tmp_path / "runs/../outside")):
         with pytest.raises(NotFoundError):
             head.hub.offered(team, answer.files, str(other))
@@ -277,6 +278,7 @@ async def test_what_no_job_or_kept_run_needs_is_pruned(head):
     head.restart()
     age()
     await head.hub.sweep()
+    await head.hub.prune_uploads()
     uploads = head.hub.store.path("red", sha256(DATA)).parent
     assert home.exists() and [path.name for path in uploads.iterdir()] == [sha256(DATA)]
     resumed = {"resume": True, "resumed_job": head.entry.status.id}
@@ -287,6 +289,7 @@ async def test_what_no_job_or_kept_run_needs_is_pruned(head):
     for _ in range(2):
         age()
         await head.hub.sweep()
+        await head.hub.prune_uploads()
     assert not [path for path in (head.folder / "files").rglob("*") if path.is_file()]
 
 
@@ -310,7 +313,7 @@ async def test_a_head_that_is_root_has_only_the_rights_of_the_teams_user(head, t
         (public / "run/roots").touch(0o640)
         with pytest.raises(UniOrchError, match="Permission denied"):
             await head.read(name="roots")
-        assert await head.relay.run((public / "run/roots").read_bytes) == b""
+        assert await head.relay.run("job", (public / "run/roots").read_bytes) == b""
 
 
 async def test_a_placement_of_a_newer_release_is_refused(head):

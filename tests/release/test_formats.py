@@ -22,7 +22,8 @@ from uniorch.core.worker_protocol import load_plan
 from uniorch.gateway import chain as gateway_chain
 from uniorch.hhem.fabric import store as fabric_store
 from uniorch.hhem.state.jobs import Jobs
-from uniorch.hhem.state.store import MIGRATIONS, JobStore
+from uniorch.hhem.state.schema import MIGRATIONS
+from uniorch.hhem.state.store import JobStore
 from uniorch.rpc.convert import event_from_message
 from uniorch.rpc.tokens import Tokens
 from uniorch.sdk import StepReport
@@ -94,7 +95,7 @@ def test_the_job_database_is_migrated_with_every_job_event_and_node(stored):
         for job in printed["queue"]["jobs"]:
             assert_holds(asdict(store.status(job["id"])), {key: job[key] for key in job.keys() - {"plan", "reason"}})
         assert_holds(asdict(store.status(printed["submit"]["id"])), printed["submit"])
-        events = [asdict(event_from_message(event)) for _, event in store.events(printed["submit"]["id"], 0, 1000)]
+        events = [asdict(event_from_message(event)) for _, event in store.log.events(printed["submit"]["id"], 0, 1000)]
         assert_holds(events, [_but_kind(event) for event in printed["logs"]["events"]])
         assert [(node.name, drained) for node, drained in store.nodes()] == [("local", "repairs")]
         (waiting,) = Jobs(store).entries.values()
@@ -121,7 +122,11 @@ def test_a_head_takes_over_a_released_state_folder_and_runs_the_job_that_waited(
         client.undrain("local")
         assert client.wait(waiting.id).state == "succeeded"
         old = [event.loss for event in client.logs(printed["submit"]["id"]) if isinstance(event, StepReport)]
+        (used,) = client.usage(until=printed["submit"]["ended_at"])
+        assert client.prune(dry_run=True).jobs == 0
     assert len(old) == LAST_STEP
+    ran_seconds = printed["submit"]["ended_at"] - printed["submit"]["submitted_at"]
+    assert (used.chip, 3600 * (used.device_hours + used.waiting_hours)) == ("cpu", pytest.approx(ran_seconds, rel=0.5))
     assert [row["loss"] for row in read_metrics(stored / "out/waiting")] == pytest.approx(old, rel=ROUNDING)
     appended = (stored / "state/audit.jsonl").read_text()
     assert appended.startswith(log)

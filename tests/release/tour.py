@@ -102,6 +102,7 @@ class Tour:
         """The version of each stored format, and the outline of what was written in it."""
         from torch.distributed.checkpoint import FileSystemReader
 
+        from uniorch.hhem.state.backup import copy_database
         from uniorch.sdk.files.kept import KeptRun
 
         run = self.folder / "out/done"
@@ -123,6 +124,8 @@ class Tour:
         formats["placement"] = _outline(placement | by_path)
         KeptRun("job", "request", 1).write(self.folder)
         formats["kept run"] = _outline(json.loads((self.folder / ".uniorch-kept.json").read_text()))
+        copy_database(self.state / "jobs.sqlite", self.folder / "backup")
+        formats["backup"] = _outline(json.loads((self.folder / "backup/backup.json").read_text()))
         formats["audit log"] = _outline(*map(json.loads, (self.state / "audit.jsonl").read_text().splitlines()))
         tensors = FileSystemReader(checkpoint).read_metadata().state_dict_metadata
         formats["checkpoint"]["outline"] += sorted(f"{key} {each.properties.dtype}" for key, each in tensors.items())

@@ -2,12 +2,12 @@
 
 import json
 import socket
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from tests.support.commands import started, wait_for
 from uniorch.rpc.state import StateFolder
 from uniorch.rpc.tokens import Tokens
-from uniorch.sdk import Client
+from uniorch.sdk import Client, UnavailableError
 
 HEAD = ("gateway", "tccl", "hhem")
 
@@ -15,6 +15,11 @@ HEAD = ("gateway", "tccl", "hhem")
 def free_address():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def _is_whole(client):
+    with suppress(UnavailableError):
+        return all(node.state != "down" for node in client.nodes())
 
 
 class Fleet:
@@ -49,6 +54,12 @@ class Fleet:
         for name in names:
             self.processes[name].kill()
             self.processes[name].wait()
+
+    def restart(self, service):
+        self.kill(service)
+        self.start(service)
+        with Client(state=self.state.path) as client:
+            wait_for(lambda: _is_whole(client))
 
     def token(self, user, team="default", role="member"):
         return Tokens(self.state.path).create(user, team, role)[1]

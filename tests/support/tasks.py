@@ -1,5 +1,7 @@
 """Factories for jobs that are not language models."""
 
+import json
+import os
 import subprocess
 import sys
 import time
@@ -7,6 +9,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, TensorDataset
 
 from uniorch.train.task import Task
@@ -61,6 +64,33 @@ def regression(width=16, batch_norm=False, loader_workers=0, daemon_pids=None, b
         return squared_error(model, batch)
 
     return Task(Regression(width, batch_norm), data, loss, eval_dataset=TensorDataset(*data[:7]))
+
+
+def crashing(device, gate):
+    """On that device, as soon as it computes."""
+    task = regression(gate=gate)
+
+    def loss(model, batch):
+        if json.loads(os.environ["UNIORCH_DEVICE"])["id"] == device:
+            os.abort()
+        return task.loss(model, batch)
+
+    return Task(task.model, task.dataset, loss)
+
+
+def sluggish(slow):
+    """A sample takes 10 ms, and an update 20. In the process whose id is in the file ``slow``, five times that."""
+
+    def take(seconds):
+        time.sleep(seconds * (5 if Path(slow).exists() and Path(slow).read_text() == str(os.getpid()) else 1))
+
+    def loss(model, batch):
+        take(0.01 * len(batch[1]))
+        return squared_error(model, batch)
+
+    register_optimizer_step_pre_hook(lambda *_: take(0.02))
+    task = regression()
+    return Task(task.model, task.dataset, loss)
 
 
 def task_settings(**arguments):

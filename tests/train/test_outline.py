@@ -84,7 +84,7 @@ def test_a_family_with_a_plugin_is_counted_without_asking(tmp_path, kind, target
         (llama(2, 256, quantization_config={"quant_method": "awq"}), {"lora": {}}, "quantized by awq"),
         (llama(2, 256, quantization_config={"load_in_4bit": True}), {}, "only adapters can be trained"),
         ({"model_type": "gemma2", "hidden_size": "wide"}, {}, "cannot build .* correct its config.json"),
-        ({"model_type": "gemma2", "num_hidden_layers": 10**9}, {}, "exceed the limit"),
+        ({"model_type": "gemma2", "num_hidden_layers": 10**9}, {}, "exceeds the limit"),
     ],
 )
 def test_a_model_that_cannot_be_trained_is_refused(tmp_path, config, settings, message):

@@ -17,7 +17,7 @@ from uniorch.gateway.server import serve_gateway
 from uniorch.hal.inventory import Inventory, split_cluster
 from uniorch.hal.servicer import serve_hal
 from uniorch.hhem.cost.factors import FactorFile
-from uniorch.hhem.servicer import HeadSettings, serve_hhem
+from uniorch.hhem.service import HeadSettings, serve_hhem
 from uniorch.rpc.server import required_identity
 from uniorch.rpc.state import StateFolder
 from uniorch.sdk import AsyncClient
@@ -79,6 +79,7 @@ async def embedded_client(fleet: LocalFleet) -> AsyncIterator[AsyncClient]:
         state = StateFolder(Path(folder))
         state.create()
         factors = FactorFile(cache_folder() / "factors.json", lasting_nodes=False)
-        async with all_services(state, fleet, HeadSettings(factors=factors)), AsyncClient(state=folder) as client:
+        settings = HeadSettings(factors=factors, shared=False)
+        async with all_services(state, fleet, settings), AsyncClient(state=folder) as client:
             client._files.sending = False  # All is on this machine.
             yield client

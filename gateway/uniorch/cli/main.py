@@ -15,7 +15,7 @@ import typer
 from uniorch.cli.connection import CaOption, Connection, JsonOption, TokenFileOption, connected
 from uniorch.cli.diagnose import bench
 from uniorch.cli.fabric import command as fabric
-from uniorch.cli.fleet import access_commands, fleet_commands
+from uniorch.cli.fleet import access_commands, fleet_commands, operator_commands
 from uniorch.cli.fleet.fleet_commands import JobArgument
 from uniorch.cli.fleet.health import health
 from uniorch.cli.output.terminal import printable
@@ -189,6 +189,13 @@ def serve(
     filters: Annotated[Path | None, typer.Option(metavar="FILE", help="Else gateway.yaml in the state folder.")] = None,
     page: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve the status page and metrics.")] = None,
     stall_seconds: Annotated[float, typer.Option(min=5, help="A rank that is silent this long is restarted.")] = 60,
+    log_limit: Annotated[str, typer.Option(metavar="SIZE", help="Of each job's log on the head.")] = "64MiB",
+    keep_logs: Annotated[str | None, typer.Option(metavar="AGE", help="After a job's end; else for ever.")] = None,
+    keep_jobs: Annotated[str | None, typer.Option(metavar="AGE", help="The same for its whole record.")] = None,
+    keep_uploads: Annotated[str | None, typer.Option(metavar="AGE", help="Once no job needs them.")] = None,
+    file_timeout: Annotated[str, typer.Option(metavar="TIME", help="For the head to read a job's files.")] = "30s",
+    plan_timeout: Annotated[str, typer.Option(metavar="TIME", help="For the head to plan a job.")] = "10m",
+    plan_memory: Annotated[str, typer.Option(metavar="SIZE", help="For each of those two.")] = "4GiB",
 ) -> None:
     """Run one service, or all four, until interrupted."""
     flags = {**locals(), "service": service.value}
@@ -198,6 +205,7 @@ def serve(
 
 
 fleet_commands.register(app)
+operator_commands.register(app)
 for command in (simulate, health, access_commands.certs):
     app.command()(command)
 app.add_typer(fabric.app, name="fabric")

@@ -16,6 +16,7 @@ from uniorch.rpc.access import Access
 from uniorch.rpc.server import serving
 from uniorch.rpc.state import StateFolder
 from uniorch.rpc.tasks import in_background
+from uniorch.rpc.vitals import Vitals
 
 # With 1,000 calls waiting, gRPC starts to cancel anyone's, agents' heartbeats among them. Rather, a client with too
 # many calls queues them on its own side.
@@ -37,15 +38,16 @@ async def serve_gateway(
     """Runs the gateway. ``config`` is the filters' file, and ``page`` the status page's address, if it is wanted."""
     async with AsyncExitStack() as stack:
         stack.enter_context(state.exclusive("gateway"))
-        chain = Chain(plugins, state.path, config)
+        chain, vitals = Chain(plugins, state.path, config), Vitals(state.path)
         proxy = Proxy(Access(state, door=True), chain, await stack.enter_async_context(aclosing(Upstream(state))))
-        await stack.enter_async_context(in_background(chain.follow()))
+        await stack.enter_async_context(in_background(vitals.keep_running("the watch over the filters", chain.follow)))
         address = await stack.enter_async_context(
             serving(
                 listen,
                 state,
                 SERVICES,
                 proxy.register,
+                vitals=vitals,
                 check=proxy.access.check,
                 refused=proxy.refused,
                 options=_SERVER_OPTIONS,
@@ -54,7 +56,7 @@ async def serve_gateway(
         if page:
             from uniorch.gateway.page.server import serve_page
 
-            url = await stack.enter_async_context(serve_page(state, page, proxy))
+            url = await stack.enter_async_context(serve_page(state, page, proxy, vitals))
             stack.enter_context(state.announced("page", url))
             log.info("the status page is at %s", url)
         stack.enter_context(state.announced("gateway", address))

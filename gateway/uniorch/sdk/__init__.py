@@ -15,7 +15,7 @@ from uniorch.core.errors import (
 )
 from uniorch.core.job import Job
 from uniorch.core.plan import Plan
-from uniorch.core.status import Interruption, JobStatus, LogLine, NodeStatus, QuotaUse
+from uniorch.core.status import Interruption, JobStatus, LogLine, NodeStatus, Problem, Pruned, QuotaUse, Usage
 from uniorch.core.worker_protocol import Saved, StepReport
 from uniorch.sdk.async_client import AsyncClient
 from uniorch.sdk.client import Client
@@ -35,9 +35,12 @@ __all__ = [
     "NotFoundError",
     "PermissionDeniedError",
     "Plan",
+    "Problem",
+    "Pruned",
     "QuotaUse",
     "Saved",
     "StepReport",
     "UnavailableError",
     "UniOrchError",
+    "Usage",
 ]

@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 import grpc
 
-from uniorch.core.errors import NotFoundError, UnavailableError
+from uniorch.core.errors import UnavailableError
 from uniorch.core.plan import Plan
-from uniorch.core.status import JobEvent, JobStatus, NodeStatus, QuotaUse
+from uniorch.core.status import JobEvent, JobStatus, NodeStatus, Problem, Pruned, QuotaUse, Usage
 from uniorch.rpc.channels import SLOW_CALL_SECONDS, Peer, open_channel
 from uniorch.rpc.convert import from_message
 from uniorch.sdk import calls
+from uniorch.sdk.arguments import request_of
 from uniorch.sdk.calls import ClusterSource, JobSource, Patience
 from uniorch.sdk.files import sending
 from uniorch.sdk.files.link import Connection, Link, OnProgress
@@ -70,6 +71,29 @@ class AsyncClient:
     async def remove_node(self, node: str) -> NodeStatus:
         return await self._drain(node=node, action="ACTION_REMOVE")
 
+    async def release(self, device: str) -> NodeStatus:
+        return from_message(
+            await self._head.ReleaseDevice(request_of(pb.ReleaseDeviceRequest, device=device)), NodeStatus
+        )
+
+    async def problems(self) -> list[Problem]:
+        return [from_message(each, Problem) for each in (await self._head.GetHealth(pb.GetHealthRequest())).problems]
+
+    async def usage(self, *, since: float = 0.0, until: float = 0.0) -> list[Usage]:
+        answer = await self._head.GetUsage(request_of(pb.GetUsageRequest, since=since, until=until))
+        return [from_message(each, Usage) for each in answer.usage]
+
+    async def prune(
+        self,
+        *,
+        logs_seconds: float | None = None,
+        jobs_seconds: float | None = None,
+        uploads_seconds: float | None = None,
+        dry_run: bool = False,
+    ) -> Pruned:
+        request = calls.prune_request(logs_seconds, jobs_seconds, uploads_seconds, dry_run)
+        return from_message(await self._head.Prune(request, SLOW_CALL_SECONDS), Pruned)
+
     async def plan(self, job: JobSource, *, described: ClusterSource | None = None) -> Plan:
         request = calls.plan_request(job := calls.as_job(job), described)
         if self._files.sending:
@@ -81,11 +105,8 @@ class AsyncClient:
     ) -> JobStatus:
         submission = calls.training(job := calls.as_job(job), output, resume, team, request_id)
         if self._files.is_ready(job, submission.request):
-            try:
+            with self._files.unless_forgotten():
                 return await self._submit(submission)
-            except NotFoundError:  # The head has forgotten the earlier job's offer.
-                if not self._files.sending:
-                    raise
         return from_message(await _in_thread(sending.submit, self._files.link(), job, submission.request), JobStatus)
 
     async def fetch(self, output: str | Path, *, job_id: str | None = None, drop: bool = False) -> JobStatus | None:
@@ -108,14 +129,17 @@ class AsyncClient:
         return await self._submit(await asyncio.to_thread(calls.script, *arguments))
 
     async def status(self, job_id: str) -> JobStatus:
-        return from_message(await self._head.GetJob(pb.GetJobRequest(job_id=job_id)), JobStatus)
+        return from_message(await self._head.GetJob(calls.job_request(job_id)), JobStatus)
 
     async def why(self, job_id: str) -> str:
         return f"job {job_id} {(await self.status(job_id)).explanation}"
 
     async def jobs(self, *, unfinished_only: bool = False) -> list[JobStatus]:
-        pages = self._pages(self._head.ListJobs, pb.ListJobsRequest(unfinished_only=unfinished_only))
-        return [from_message(job, JobStatus) async for page in pages for job in page.jobs]
+        return [job async for job in self.each_job(unfinished_only=unfinished_only)]
+
+    def each_job(self, *, unfinished_only: bool = False) -> AsyncIterator[JobStatus]:
+        pages = self._pages(self._head.ListJobs, request_of(pb.ListJobsRequest, unfinished_only=unfinished_only))
+        return (from_message(job, JobStatus) async for page in pages for job in page.jobs)
 
     async def queue(self) -> list[JobStatus]:
         return await self.jobs(unfinished_only=True)
@@ -129,7 +153,7 @@ class AsyncClient:
                     yield event
 
     async def _events(self, job_id: str, follow: bool) -> AsyncGenerator[JobEvent, None]:
-        request, patience = pb.WatchJobRequest(job_id=job_id, past_only=not follow), Patience(0)
+        request, patience = calls.watch_request(job_id, follow), Patience(0)
         while True:
             try:
                 async for response in self._head.WatchJob(request):
@@ -147,10 +171,10 @@ class AsyncClient:
         return [event async for event in self.watch(job_id) if isinstance(event, JobStatus) and event.ended][-1]
 
     async def cancel(self, job_id: str, *, force: bool = False) -> JobStatus:
-        return from_message(await self._head.CancelJob(pb.CancelJobRequest(job_id=job_id, force=force)), JobStatus)
+        return from_message(await self._head.CancelJob(calls.cancel_request(job_id, force)), JobStatus)
 
     async def _drain(self, **fields: Any) -> NodeStatus:
-        return from_message(await self._head.DrainNode(pb.DrainNodeRequest(**fields)), NodeStatus)
+        return from_message(await self._head.DrainNode(request_of(pb.DrainNodeRequest, **fields)), NodeStatus)
 
     async def _submit(self, submission: calls.Submission) -> JobStatus:
         received, patience = None, Patience(calls.SUBMIT_PATIENCE_SECONDS)

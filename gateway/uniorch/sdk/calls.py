@@ -19,9 +19,10 @@ from uniorch.core.job import Job
 from uniorch.core.resources import Script
 from uniorch.core.status import JobEvent
 from uniorch.rpc.channels import TLS_PREFIX, split_address
-from uniorch.rpc.convert import event_from_message, job_to_message, to_message, work_fields
+from uniorch.rpc.convert import event_from_message, to_message, work_fields
 from uniorch.rpc.state import CA_VARIABLE, TOKEN_VARIABLE, StateFolder, checked_token, read_certificate
 from uniorch.rpc.uploads import chunk_of
+from uniorch.sdk.arguments import path_of, request_of, text_of, variables_of, words_of
 from uniorch.v1 import hhem_pb2 as pb
 from uniorch.v1 import job_pb2
 
@@ -51,6 +52,8 @@ class Endpoint:
 
 def locate(address: str | None, token: str | None, state: str | Path | None, ca: str | Path | None = None) -> Endpoint:
     """Arguments come first, then the environment (unless a state folder is named), then the state folder."""
+    address, token = text_of("address", address), text_of("token", token)
+    state, ca = state and path_of("state", state), ca and path_of("ca", ca)
     folder = StateFolder(Path(state) if state else state_folder())
     environment = {} if state else os.environ
     named, ca = address or environment.get(ADDRESS_VARIABLE), ca or environment.get(CA_VARIABLE)
@@ -106,9 +109,11 @@ class Submission:
 
 
 def plan_request(job: JobSource, described: ClusterSource | None) -> pb.PlanJobRequest:
-    request = pb.PlanJobRequest(job=job_to_message(as_job(job)))
+    request = pb.PlanJobRequest(**_fields_of(as_job(job)))
     if described is not None:
-        cluster = described if isinstance(described, ClusterFile) else ClusterFile.from_file(described)
+        cluster = (
+            described if isinstance(described, ClusterFile) else ClusterFile.from_file(path_of("described", described))
+        )
         request.described_nodes.extend(to_message(node, pb.DescribedNode) for node in cluster.nodes)
         request.described_chips.extend(to_message(chip, pb.DescribedChip) for chip in cluster.chips)
         request.cluster_source = cluster.source
@@ -116,7 +121,7 @@ def plan_request(job: JobSource, described: ClusterSource | None) -> pb.PlanJobR
 
 
 def training(job: JobSource, output: str | Path, resume: bool, team: str, request_id: str | None) -> Submission:
-    return Submission(_request(as_job(job), output, team, request_id, resume=resume))
+    return Submission(_request(as_job(job), path_of("output", output), team, request_id, resume=resume))
 
 
 def script(
@@ -132,14 +137,28 @@ def script(
 ) -> Submission:
     from uniorch.core.formats.archive import pack
 
-    if isinstance(command, str):
-        raise InputError('command: should be a list of words, such as ["python", "train.py"]; no shell reads it')
-    variables = [f"{key}={value}" for key, value in (environment or {}).items()]
-    fields = {"name": name, "command": list(map(str, command)), "environment": variables, "scheduling": scheduling}
+    words, variables = words_of("command", command), variables_of(environment)
+    fields = {"name": name, "command": words, "environment": variables, "scheduling": scheduling}
     work = validate(Script, fields, lambda *problem: InputError(describe_problem(*problem)))
-    archive = b"" if folder is None else pack(Path(folder).expanduser().absolute(), exclude)
+    archive = b"" if folder is None else pack(path_of("folder", folder).absolute(), words_of("exclude", exclude))
     work = work.model_copy(update={"upload": hashlib.sha256(archive).hexdigest() if archive else ""})
     return Submission(_request(work, output, team, request_id), archive)
+
+
+def job_request(job_id: str) -> pb.GetJobRequest:
+    return request_of(pb.GetJobRequest, job_id=job_id)
+
+
+def watch_request(job_id: str, follow: bool) -> pb.WatchJobRequest:
+    return request_of(pb.WatchJobRequest, job_id=job_id, past_only=not follow)
+
+
+def cancel_request(job_id: str, force: bool) -> pb.CancelJobRequest:
+    return request_of(pb.CancelJobRequest, job_id=job_id, force=force)
+
+
+def prune_request(logs: float | None, jobs: float | None, uploads: float | None, dry_run: bool) -> pb.PruneRequest:
+    return request_of(pb.PruneRequest, logs_seconds=logs, jobs_seconds=jobs, uploads_seconds=uploads, dry_run=dry_run)
 
 
 def events_of(response: pb.WatchJobResponse) -> list[JobEvent]:
@@ -149,16 +168,23 @@ def events_of(response: pb.WatchJobResponse) -> list[JobEvent]:
 def _request(
     work: Job | Script, output: str | Path | None, team: str, request_id: str | None, *, resume: bool = False
 ) -> pb.SubmitJobRequest:
-    folder = "" if output is None else str(Path(output).expanduser().resolve())
+    folder = "" if output is None else os.path.realpath(path_of("output", output))
+    fields = {"request_id": request_id or uuid.uuid4().hex, "output": folder, "resume": resume, "team": team}
+    request = request_of(pb.SubmitJobRequest, **fields)
+    request.MergeFrom(pb.SubmitJobRequest(**_fields_of(work)))
+    return request
+
+
+def _fields_of(work: Job | Script) -> dict[str, Any]:
     try:
-        return pb.SubmitJobRequest(
-            request_id=request_id or uuid.uuid4().hex, output=folder, resume=resume, team=team, **work_fields(work)
-        )
+        return work_fields(work)
     except UnicodeError:
         raise InputError("a path, name or word of the job is not valid UTF-8; rename it") from None
+    except (TypeError, ValueError, AttributeError) as error:  # Of a Job that model_copy has changed without a check.
+        raise InputError(f"job: a value is of the wrong type or size ({error!s:.200}); correct it") from None
 
 
 def as_job(job: JobSource) -> Job:
     if isinstance(job, Job):
         return job
-    return Job.from_dict(job) if isinstance(job, dict) else Job.from_file(job)
+    return Job.from_dict(dict(job)) if isinstance(job, Mapping) else Job.from_file(path_of("job", job))

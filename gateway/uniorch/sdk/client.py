@@ -10,13 +10,14 @@ from typing import Any
 
 import grpc
 
-from uniorch.core.errors import NotFoundError, UnavailableError
+from uniorch.core.errors import UnavailableError
 from uniorch.core.plan import Plan
-from uniorch.core.status import JobEvent, JobStatus, NodeStatus, QuotaUse
+from uniorch.core.status import JobEvent, JobStatus, NodeStatus, Problem, Pruned, QuotaUse, Usage
 from uniorch.rpc.channels import CALL_SECONDS, SLOW_CALL_SECONDS, bearer, open_channel
 from uniorch.rpc.convert import from_message
 from uniorch.rpc.errors import calling
 from uniorch.sdk import calls
+from uniorch.sdk.arguments import request_of
 from uniorch.sdk.calls import ClusterSource, JobSource, Patience
 from uniorch.sdk.files import sending
 from uniorch.sdk.files.link import Connection, OnProgress
@@ -71,6 +72,33 @@ class Client:
         """Forgets a node that is down."""
         return self._drain(node=node, action="ACTION_REMOVE")
 
+    def release(self, device: str) -> NodeStatus:
+        """Gives jobs again to a device that was set aside, or to all of the node with that name."""
+        request = request_of(pb.ReleaseDeviceRequest, device=device)
+        return from_message(self._call(self._stub.ReleaseDevice, request), NodeStatus)
+
+    def problems(self) -> list[Problem]:
+        """What is wrong with the head."""
+        health = self._call(self._stub.GetHealth, pb.GetHealthRequest())
+        return [from_message(each, Problem) for each in health.problems]
+
+    def usage(self, *, since: float = 0.0, until: float = 0.0) -> list[Usage]:
+        """By team, user and chip, between two times in seconds since 1970. An ``until`` of 0 is now."""
+        answer = self._call(self._stub.GetUsage, request_of(pb.GetUsageRequest, since=since, until=until))
+        return [from_message(each, Usage) for each in answer.usage]
+
+    def prune(
+        self,
+        *,
+        logs_seconds: float | None = None,
+        jobs_seconds: float | None = None,
+        uploads_seconds: float | None = None,
+        dry_run: bool = False,
+    ) -> Pruned:
+        """Removes the logs, records and uploads that are older. None stands for the head's own retention."""
+        request = calls.prune_request(logs_seconds, jobs_seconds, uploads_seconds, dry_run)
+        return from_message(self._call(self._stub.Prune, request, SLOW_CALL_SECONDS), Pruned)
+
     def plan(self, job: JobSource, *, described: ClusterSource | None = None) -> Plan:
         """How the job would be split. ``job`` is a path, a dict with the job file's keys, or a ``Job``.
 
@@ -90,11 +118,8 @@ class Client:
         """
         submission = calls.training(job := calls.as_job(job), output, resume, team, request_id)
         if self._files.is_ready(job, submission.request):
-            try:
+            with self._files.unless_forgotten():
                 return self._submit(submission)
-            except NotFoundError:  # The head has forgotten the earlier job's offer.
-                if not self._files.sending:
-                    raise
         return from_message(sending.submit(self._files.link(), job, submission.request), JobStatus)
 
     def fetch(self, output: str | Path, *, job_id: str | None = None, drop: bool = False) -> JobStatus | None:
@@ -124,15 +149,19 @@ class Client:
         )
 
     def status(self, job_id: str) -> JobStatus:
-        return from_message(self._call(self._stub.GetJob, pb.GetJobRequest(job_id=job_id)), JobStatus)
+        return from_message(self._call(self._stub.GetJob, calls.job_request(job_id)), JobStatus)
 
     def why(self, job_id: str) -> str:
         return f"job {job_id} {self.status(job_id).explanation}"
 
     def jobs(self, *, unfinished_only: bool = False) -> list[JobStatus]:
         """Oldest first, and without their plans."""
-        pages = self._pages(self._stub.ListJobs, pb.ListJobsRequest(unfinished_only=unfinished_only))
-        return [from_message(job, JobStatus) for page in pages for job in page.jobs]
+        return list(self.each_job(unfinished_only=unfinished_only))
+
+    def each_job(self, *, unfinished_only: bool = False) -> Iterator[JobStatus]:
+        """The same, as they arrive."""
+        pages = self._pages(self._stub.ListJobs, request_of(pb.ListJobsRequest, unfinished_only=unfinished_only))
+        return (from_message(job, JobStatus) for page in pages for job in page.jobs)
 
     def queue(self) -> list[JobStatus]:
         return self.jobs(unfinished_only=True)
@@ -146,7 +175,7 @@ class Client:
                 yield event
 
     def _events(self, job_id: str, follow: bool) -> Generator[JobEvent, None, None]:
-        request, patience = pb.WatchJobRequest(job_id=job_id, past_only=not follow), Patience(0)
+        request, patience = calls.watch_request(job_id, follow), Patience(0)
         while True:
             responses = self._stub.WatchJob(request, metadata=self._metadata)
             try:
@@ -171,11 +200,11 @@ class Client:
 
     def cancel(self, job_id: str, *, force: bool = False) -> JobStatus:
         """Asks the job to save and stop, or with ``force`` just to stop. ``wait`` returns when it has."""
-        request = pb.CancelJobRequest(job_id=job_id, force=force)
+        request = calls.cancel_request(job_id, force)
         return from_message(self._call(self._stub.CancelJob, request), JobStatus)
 
     def _drain(self, **fields: Any) -> NodeStatus:
-        return from_message(self._call(self._stub.DrainNode, pb.DrainNodeRequest(**fields)), NodeStatus)
+        return from_message(self._call(self._stub.DrainNode, request_of(pb.DrainNodeRequest, **fields)), NodeStatus)
 
     def _submit(self, submission: calls.Submission) -> JobStatus:
         received, patience = None, Patience(calls.SUBMIT_PATIENCE_SECONDS)

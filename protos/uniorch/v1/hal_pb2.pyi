@@ -19,6 +19,30 @@ class ProfileDevicesRequest(_message.Message):
     refresh: bool
     def __init__(self, refresh: bool = ...) -> None: ...
 
+class CheckDeviceRequest(_message.Message):
+    __slots__ = ("device",)
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    def __init__(self, device: _Optional[str] = ...) -> None: ...
+
+class CheckDeviceResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class FindInputsRequest(_message.Message):
+    __slots__ = ("paths",)
+    PATHS_FIELD_NUMBER: _ClassVar[int]
+    paths: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, paths: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class FindInputsResponse(_message.Message):
+    __slots__ = ("paths", "transformers")
+    PATHS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFORMERS_FIELD_NUMBER: _ClassVar[int]
+    paths: _containers.RepeatedScalarFieldContainer[str]
+    transformers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, paths: _Optional[_Iterable[str]] = ..., transformers: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class StartWorkersRequest(_message.Message):
     __slots__ = ("job_id", "attempt", "job", "script", "plan", "output", "resume", "communicator", "rendezvous_port", "rendezvous_address", "own_address", "team", "unix_user", "fork", "average", "in_place", "leavers", "standbys", "replaced", "kept")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
@@ -132,7 +156,7 @@ class WorkerEnded(_message.Message):
     def __init__(self, device: _Optional[str] = ..., pid: _Optional[int] = ..., status: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("message", "bad_input", "secondary", "transient", "exit_status", "device", "blamed")
+    __slots__ = ("message", "bad_input", "secondary", "transient", "exit_status", "device", "blamed", "device_fault")
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     BAD_INPUT_FIELD_NUMBER: _ClassVar[int]
     SECONDARY_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +164,7 @@ class Failure(_message.Message):
     EXIT_STATUS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     BLAMED_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FAULT_FIELD_NUMBER: _ClassVar[int]
     message: str
     bad_input: bool
     secondary: bool
@@ -147,7 +172,8 @@ class Failure(_message.Message):
     exit_status: int
     device: str
     blamed: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, message: _Optional[str] = ..., bad_input: bool = ..., secondary: bool = ..., transient: bool = ..., exit_status: _Optional[int] = ..., device: _Optional[str] = ..., blamed: _Optional[_Iterable[int]] = ...) -> None: ...
+    device_fault: bool
+    def __init__(self, message: _Optional[str] = ..., bad_input: bool = ..., secondary: bool = ..., transient: bool = ..., exit_status: _Optional[int] = ..., device: _Optional[str] = ..., blamed: _Optional[_Iterable[int]] = ..., device_fault: bool = ...) -> None: ...
 
 class Exited(_message.Message):
     __slots__ = ("status",)

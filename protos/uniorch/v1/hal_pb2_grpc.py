@@ -27,6 +27,16 @@ class HalServiceStub(object):
                 request_serializer=uniorch_dot_v1_dot_hal__pb2.ProfileDevicesRequest.SerializeToString,
                 response_deserializer=uniorch_dot_v1_dot_plan__pb2.Node.FromString,
                 )
+        self.CheckDevice = channel.unary_unary(
+                '/uniorch.v1.HalService/CheckDevice',
+                request_serializer=uniorch_dot_v1_dot_hal__pb2.CheckDeviceRequest.SerializeToString,
+                response_deserializer=uniorch_dot_v1_dot_hal__pb2.CheckDeviceResponse.FromString,
+                )
+        self.FindInputs = channel.unary_unary(
+                '/uniorch.v1.HalService/FindInputs',
+                request_serializer=uniorch_dot_v1_dot_hal__pb2.FindInputsRequest.SerializeToString,
+                response_deserializer=uniorch_dot_v1_dot_hal__pb2.FindInputsResponse.FromString,
+                )
         self.PutUpload = channel.unary_unary(
                 '/uniorch.v1.HalService/PutUpload',
                 request_serializer=uniorch_dot_v1_dot_job__pb2.UploadChunk.SerializeToString,
@@ -80,6 +90,20 @@ class HalServiceServicer(object):
 
     def ProfileDevices(self, request, context):
         """Measures the devices that have no cached profile.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CheckDevice(self, request, context):
+        """Computes on an idle device. FAILED_PRECONDITION says why it is of no use.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindInputs(self, request, context):
+        """Tells what this node has of what the head lacks for a job.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -152,6 +176,16 @@ def add_HalServiceServicer_to_server(servicer, server):
                     servicer.ProfileDevices,
                     request_deserializer=uniorch_dot_v1_dot_hal__pb2.ProfileDevicesRequest.FromString,
                     response_serializer=uniorch_dot_v1_dot_plan__pb2.Node.SerializeToString,
+            ),
+            'CheckDevice': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckDevice,
+                    request_deserializer=uniorch_dot_v1_dot_hal__pb2.CheckDeviceRequest.FromString,
+                    response_serializer=uniorch_dot_v1_dot_hal__pb2.CheckDeviceResponse.SerializeToString,
+            ),
+            'FindInputs': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindInputs,
+                    request_deserializer=uniorch_dot_v1_dot_hal__pb2.FindInputsRequest.FromString,
+                    response_serializer=uniorch_dot_v1_dot_hal__pb2.FindInputsResponse.SerializeToString,
             ),
             'PutUpload': grpc.unary_unary_rpc_method_handler(
                     servicer.PutUpload,
@@ -234,6 +268,40 @@ class HalService(object):
         return grpc.experimental.unary_unary(request, target, '/uniorch.v1.HalService/ProfileDevices',
             uniorch_dot_v1_dot_hal__pb2.ProfileDevicesRequest.SerializeToString,
             uniorch_dot_v1_dot_plan__pb2.Node.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CheckDevice(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/uniorch.v1.HalService/CheckDevice',
+            uniorch_dot_v1_dot_hal__pb2.CheckDeviceRequest.SerializeToString,
+            uniorch_dot_v1_dot_hal__pb2.CheckDeviceResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def FindInputs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/uniorch.v1.HalService/FindInputs',
+            uniorch_dot_v1_dot_hal__pb2.FindInputsRequest.SerializeToString,
+            uniorch_dot_v1_dot_hal__pb2.FindInputsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

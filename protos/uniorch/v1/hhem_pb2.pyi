@@ -11,16 +11,18 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RegisterNodeRequest(_message.Message):
-    __slots__ = ("node", "access", "attempts", "head_host")
+    __slots__ = ("node", "access", "attempts", "head_host", "problems")
     NODE_FIELD_NUMBER: _ClassVar[int]
     ACCESS_FIELD_NUMBER: _ClassVar[int]
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
     HEAD_HOST_FIELD_NUMBER: _ClassVar[int]
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
     node: _plan_pb2.Node
     access: _tccl_pb2.AgentAccess
     attempts: _containers.RepeatedCompositeFieldContainer[_tccl_pb2.CommunicatorRef]
     head_host: str
-    def __init__(self, node: _Optional[_Union[_plan_pb2.Node, _Mapping]] = ..., access: _Optional[_Union[_tccl_pb2.AgentAccess, _Mapping]] = ..., attempts: _Optional[_Iterable[_Union[_tccl_pb2.CommunicatorRef, _Mapping]]] = ..., head_host: _Optional[str] = ...) -> None: ...
+    problems: _containers.RepeatedCompositeFieldContainer[Problem]
+    def __init__(self, node: _Optional[_Union[_plan_pb2.Node, _Mapping]] = ..., access: _Optional[_Union[_tccl_pb2.AgentAccess, _Mapping]] = ..., attempts: _Optional[_Iterable[_Union[_tccl_pb2.CommunicatorRef, _Mapping]]] = ..., head_host: _Optional[str] = ..., problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ...) -> None: ...
 
 class RegisterNodeResponse(_message.Message):
     __slots__ = ("head_host", "stale_attempts")
@@ -105,6 +107,12 @@ class DrainNodeRequest(_message.Message):
     action: DrainNodeRequest.Action
     reason: str
     def __init__(self, node: _Optional[str] = ..., action: _Optional[_Union[DrainNodeRequest.Action, str]] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class ReleaseDeviceRequest(_message.Message):
+    __slots__ = ("device",)
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    def __init__(self, device: _Optional[str] = ...) -> None: ...
 
 class ListLinksRequest(_message.Message):
     __slots__ = ("page_size", "page_token")
@@ -261,7 +269,7 @@ class Interruption(_message.Message):
     def __init__(self, cause: _Optional[str] = ..., planned: bool = ..., began_at: _Optional[float] = ..., step: _Optional[int] = ..., action: _Optional[str] = ..., seconds: _Optional[float] = ..., repeated_steps: _Optional[int] = ..., in_place: bool = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("id", "name", "state", "output", "attempt", "step", "steps", "saved_step", "error", "bad_input", "plan", "workers", "team", "user", "priority", "reason", "devices", "command", "exit_status", "submitted_at", "started_at", "ended_at", "failures", "preemptions", "request_id", "max_devices", "chips", "interruptions", "lost_seconds", "goodput", "in_place", "standbys", "leavers")
+    __slots__ = ("id", "name", "state", "output", "attempt", "step", "steps", "saved_step", "error", "bad_input", "plan", "workers", "team", "user", "priority", "reason", "devices", "command", "exit_status", "submitted_at", "started_at", "ended_at", "failures", "preemptions", "request_id", "max_devices", "chips", "interruptions", "lost_seconds", "goodput", "in_place", "standbys", "leavers", "queued_at")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATE_UNSPECIFIED: _ClassVar[JobStatus.State]
@@ -311,6 +319,7 @@ class JobStatus(_message.Message):
     IN_PLACE_FIELD_NUMBER: _ClassVar[int]
     STANDBYS_FIELD_NUMBER: _ClassVar[int]
     LEAVERS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_AT_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     state: JobStatus.State
@@ -344,7 +353,8 @@ class JobStatus(_message.Message):
     in_place: bool
     standbys: _containers.RepeatedScalarFieldContainer[str]
     leavers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., state: _Optional[_Union[JobStatus.State, str]] = ..., output: _Optional[str] = ..., attempt: _Optional[int] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ..., saved_step: _Optional[int] = ..., error: _Optional[str] = ..., bad_input: bool = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[_progress_pb2.Worker, _Mapping]]] = ..., team: _Optional[str] = ..., user: _Optional[str] = ..., priority: _Optional[int] = ..., reason: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., command: _Optional[_Iterable[str]] = ..., exit_status: _Optional[int] = ..., submitted_at: _Optional[float] = ..., started_at: _Optional[float] = ..., ended_at: _Optional[float] = ..., failures: _Optional[_Iterable[str]] = ..., preemptions: _Optional[int] = ..., request_id: _Optional[str] = ..., max_devices: _Optional[int] = ..., chips: _Optional[_Iterable[str]] = ..., interruptions: _Optional[_Iterable[_Union[Interruption, _Mapping]]] = ..., lost_seconds: _Optional[float] = ..., goodput: _Optional[float] = ..., in_place: bool = ..., standbys: _Optional[_Iterable[str]] = ..., leavers: _Optional[_Iterable[str]] = ...) -> None: ...
+    queued_at: float
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., state: _Optional[_Union[JobStatus.State, str]] = ..., output: _Optional[str] = ..., attempt: _Optional[int] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ..., saved_step: _Optional[int] = ..., error: _Optional[str] = ..., bad_input: bool = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[_progress_pb2.Worker, _Mapping]]] = ..., team: _Optional[str] = ..., user: _Optional[str] = ..., priority: _Optional[int] = ..., reason: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., command: _Optional[_Iterable[str]] = ..., exit_status: _Optional[int] = ..., submitted_at: _Optional[float] = ..., started_at: _Optional[float] = ..., ended_at: _Optional[float] = ..., failures: _Optional[_Iterable[str]] = ..., preemptions: _Optional[int] = ..., request_id: _Optional[str] = ..., max_devices: _Optional[int] = ..., chips: _Optional[_Iterable[str]] = ..., interruptions: _Optional[_Iterable[_Union[Interruption, _Mapping]]] = ..., lost_seconds: _Optional[float] = ..., goodput: _Optional[float] = ..., in_place: bool = ..., standbys: _Optional[_Iterable[str]] = ..., leavers: _Optional[_Iterable[str]] = ..., queued_at: _Optional[float] = ...) -> None: ...
 
 class GetJobRequest(_message.Message):
     __slots__ = ("job_id",)
@@ -383,20 +393,24 @@ class SampleStepsRequest(_message.Message):
     def __init__(self, job_id: _Optional[str] = ..., count: _Optional[int] = ..., with_newest_ranks: bool = ...) -> None: ...
 
 class SampleStepsResponse(_message.Message):
-    __slots__ = ("steps",)
+    __slots__ = ("steps", "evaluations")
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    EVALUATIONS_FIELD_NUMBER: _ClassVar[int]
     steps: _containers.RepeatedCompositeFieldContainer[_progress_pb2.StepReport]
-    def __init__(self, steps: _Optional[_Iterable[_Union[_progress_pb2.StepReport, _Mapping]]] = ...) -> None: ...
+    evaluations: _containers.RepeatedCompositeFieldContainer[_progress_pb2.StepReport]
+    def __init__(self, steps: _Optional[_Iterable[_Union[_progress_pb2.StepReport, _Mapping]]] = ..., evaluations: _Optional[_Iterable[_Union[_progress_pb2.StepReport, _Mapping]]] = ...) -> None: ...
 
 class WatchJobRequest(_message.Message):
-    __slots__ = ("job_id", "after_sequence", "past_only")
+    __slots__ = ("job_id", "after_sequence", "past_only", "newest_events")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     AFTER_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     PAST_ONLY_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_EVENTS_FIELD_NUMBER: _ClassVar[int]
     job_id: str
     after_sequence: int
     past_only: bool
-    def __init__(self, job_id: _Optional[str] = ..., after_sequence: _Optional[int] = ..., past_only: bool = ...) -> None: ...
+    newest_events: int
+    def __init__(self, job_id: _Optional[str] = ..., after_sequence: _Optional[int] = ..., past_only: bool = ..., newest_events: _Optional[int] = ...) -> None: ...
 
 class JobEvent(_message.Message):
     __slots__ = ("status", "step", "saved", "log")
@@ -411,12 +425,14 @@ class JobEvent(_message.Message):
     def __init__(self, status: _Optional[_Union[JobStatus, _Mapping]] = ..., step: _Optional[_Union[_progress_pb2.StepReport, _Mapping]] = ..., saved: _Optional[_Union[_progress_pb2.Saved, _Mapping]] = ..., log: _Optional[_Union[_progress_pb2.LogLine, _Mapping]] = ...) -> None: ...
 
 class WatchJobResponse(_message.Message):
-    __slots__ = ("events", "last_sequence")
+    __slots__ = ("events", "last_sequence", "skipped")
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     LAST_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
     events: _containers.RepeatedCompositeFieldContainer[JobEvent]
     last_sequence: int
-    def __init__(self, events: _Optional[_Iterable[_Union[JobEvent, _Mapping]]] = ..., last_sequence: _Optional[int] = ...) -> None: ...
+    skipped: bool
+    def __init__(self, events: _Optional[_Iterable[_Union[JobEvent, _Mapping]]] = ..., last_sequence: _Optional[int] = ..., skipped: bool = ...) -> None: ...
 
 class CancelJobRequest(_message.Message):
     __slots__ = ("job_id", "force")
@@ -425,3 +441,77 @@ class CancelJobRequest(_message.Message):
     job_id: str
     force: bool
     def __init__(self, job_id: _Optional[str] = ..., force: bool = ...) -> None: ...
+
+class Problem(_message.Message):
+    __slots__ = ("kind", "text")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    text: str
+    def __init__(self, kind: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
+
+class GetHealthRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class HeadHealth(_message.Message):
+    __slots__ = ("problems", "free_bytes")
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    problems: _containers.RepeatedCompositeFieldContainer[Problem]
+    free_bytes: int
+    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., free_bytes: _Optional[int] = ...) -> None: ...
+
+class GetUsageRequest(_message.Message):
+    __slots__ = ("since", "until")
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    since: float
+    until: float
+    def __init__(self, since: _Optional[float] = ..., until: _Optional[float] = ...) -> None: ...
+
+class Usage(_message.Message):
+    __slots__ = ("team", "user", "chip", "device_hours", "waiting_hours", "fault_hours")
+    TEAM_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    CHIP_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_HOURS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_HOURS_FIELD_NUMBER: _ClassVar[int]
+    FAULT_HOURS_FIELD_NUMBER: _ClassVar[int]
+    team: str
+    user: str
+    chip: str
+    device_hours: float
+    waiting_hours: float
+    fault_hours: float
+    def __init__(self, team: _Optional[str] = ..., user: _Optional[str] = ..., chip: _Optional[str] = ..., device_hours: _Optional[float] = ..., waiting_hours: _Optional[float] = ..., fault_hours: _Optional[float] = ...) -> None: ...
+
+class GetUsageResponse(_message.Message):
+    __slots__ = ("usage",)
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    usage: _containers.RepeatedCompositeFieldContainer[Usage]
+    def __init__(self, usage: _Optional[_Iterable[_Union[Usage, _Mapping]]] = ...) -> None: ...
+
+class PruneRequest(_message.Message):
+    __slots__ = ("logs_seconds", "jobs_seconds", "uploads_seconds", "dry_run")
+    LOGS_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    JOBS_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    UPLOADS_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    logs_seconds: float
+    jobs_seconds: float
+    uploads_seconds: float
+    dry_run: bool
+    def __init__(self, logs_seconds: _Optional[float] = ..., jobs_seconds: _Optional[float] = ..., uploads_seconds: _Optional[float] = ..., dry_run: bool = ...) -> None: ...
+
+class Pruned(_message.Message):
+    __slots__ = ("logs", "jobs", "uploads", "bytes")
+    LOGS_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    UPLOADS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    logs: int
+    jobs: int
+    uploads: int
+    bytes: int
+    def __init__(self, logs: _Optional[int] = ..., jobs: _Optional[int] = ..., uploads: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...

@@ -32,6 +32,11 @@ class HhemServiceStub(object):
                 request_serializer=uniorch_dot_v1_dot_hhem__pb2.DrainNodeRequest.SerializeToString,
                 response_deserializer=uniorch_dot_v1_dot_hhem__pb2.NodeStatus.FromString,
                 )
+        self.ReleaseDevice = channel.unary_unary(
+                '/uniorch.v1.HhemService/ReleaseDevice',
+                request_serializer=uniorch_dot_v1_dot_hhem__pb2.ReleaseDeviceRequest.SerializeToString,
+                response_deserializer=uniorch_dot_v1_dot_hhem__pb2.NodeStatus.FromString,
+                )
         self.ListLinks = channel.unary_unary(
                 '/uniorch.v1.HhemService/ListLinks',
                 request_serializer=uniorch_dot_v1_dot_hhem__pb2.ListLinksRequest.SerializeToString,
@@ -82,6 +87,21 @@ class HhemServiceStub(object):
                 request_serializer=uniorch_dot_v1_dot_hhem__pb2.CancelJobRequest.SerializeToString,
                 response_deserializer=uniorch_dot_v1_dot_hhem__pb2.JobStatus.FromString,
                 )
+        self.GetHealth = channel.unary_unary(
+                '/uniorch.v1.HhemService/GetHealth',
+                request_serializer=uniorch_dot_v1_dot_hhem__pb2.GetHealthRequest.SerializeToString,
+                response_deserializer=uniorch_dot_v1_dot_hhem__pb2.HeadHealth.FromString,
+                )
+        self.GetUsage = channel.unary_unary(
+                '/uniorch.v1.HhemService/GetUsage',
+                request_serializer=uniorch_dot_v1_dot_hhem__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=uniorch_dot_v1_dot_hhem__pb2.GetUsageResponse.FromString,
+                )
+        self.Prune = channel.unary_unary(
+                '/uniorch.v1.HhemService/Prune',
+                request_serializer=uniorch_dot_v1_dot_hhem__pb2.PruneRequest.SerializeToString,
+                response_deserializer=uniorch_dot_v1_dot_hhem__pb2.Pruned.FromString,
+                )
 
 
 class HhemServiceServicer(object):
@@ -103,6 +123,13 @@ class HhemServiceServicer(object):
 
     def DrainNode(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseDevice(self, request, context):
+        """Gives jobs again to a device that was set aside, or to all of a node's.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -172,6 +199,27 @@ class HhemServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetHealth(self, request, context):
+        """What is wrong with the head. Only an admin is told the details.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """The time that jobs held devices, waited, and lost to faults.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Prune(self, request, context):
+        """Removes old logs, records and uploads.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_HhemServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -188,6 +236,11 @@ def add_HhemServiceServicer_to_server(servicer, server):
             'DrainNode': grpc.unary_unary_rpc_method_handler(
                     servicer.DrainNode,
                     request_deserializer=uniorch_dot_v1_dot_hhem__pb2.DrainNodeRequest.FromString,
+                    response_serializer=uniorch_dot_v1_dot_hhem__pb2.NodeStatus.SerializeToString,
+            ),
+            'ReleaseDevice': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseDevice,
+                    request_deserializer=uniorch_dot_v1_dot_hhem__pb2.ReleaseDeviceRequest.FromString,
                     response_serializer=uniorch_dot_v1_dot_hhem__pb2.NodeStatus.SerializeToString,
             ),
             'ListLinks': grpc.unary_unary_rpc_method_handler(
@@ -239,6 +292,21 @@ def add_HhemServiceServicer_to_server(servicer, server):
                     servicer.CancelJob,
                     request_deserializer=uniorch_dot_v1_dot_hhem__pb2.CancelJobRequest.FromString,
                     response_serializer=uniorch_dot_v1_dot_hhem__pb2.JobStatus.SerializeToString,
+            ),
+            'GetHealth': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetHealth,
+                    request_deserializer=uniorch_dot_v1_dot_hhem__pb2.GetHealthRequest.FromString,
+                    response_serializer=uniorch_dot_v1_dot_hhem__pb2.HeadHealth.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=uniorch_dot_v1_dot_hhem__pb2.GetUsageRequest.FromString,
+                    response_serializer=uniorch_dot_v1_dot_hhem__pb2.GetUsageResponse.SerializeToString,
+            ),
+            'Prune': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prune,
+                    request_deserializer=uniorch_dot_v1_dot_hhem__pb2.PruneRequest.FromString,
+                    response_serializer=uniorch_dot_v1_dot_hhem__pb2.Pruned.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -298,6 +366,23 @@ class HhemService(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/uniorch.v1.HhemService/DrainNode',
             uniorch_dot_v1_dot_hhem__pb2.DrainNodeRequest.SerializeToString,
+            uniorch_dot_v1_dot_hhem__pb2.NodeStatus.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReleaseDevice(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/uniorch.v1.HhemService/ReleaseDevice',
+            uniorch_dot_v1_dot_hhem__pb2.ReleaseDeviceRequest.SerializeToString,
             uniorch_dot_v1_dot_hhem__pb2.NodeStatus.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
@@ -469,5 +554,56 @@ class HhemService(object):
         return grpc.experimental.unary_unary(request, target, '/uniorch.v1.HhemService/CancelJob',
             uniorch_dot_v1_dot_hhem__pb2.CancelJobRequest.SerializeToString,
             uniorch_dot_v1_dot_hhem__pb2.JobStatus.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetHealth(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/uniorch.v1.HhemService/GetHealth',
+            uniorch_dot_v1_dot_hhem__pb2.GetHealthRequest.SerializeToString,
+            uniorch_dot_v1_dot_hhem__pb2.HeadHealth.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/uniorch.v1.HhemService/GetUsage',
+            uniorch_dot_v1_dot_hhem__pb2.GetUsageRequest.SerializeToString,
+            uniorch_dot_v1_dot_hhem__pb2.GetUsageResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Prune(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/uniorch.v1.HhemService/Prune',
+            uniorch_dot_v1_dot_hhem__pb2.PruneRequest.SerializeToString,
+            uniorch_dot_v1_dot_hhem__pb2.Pruned.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

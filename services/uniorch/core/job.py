@@ -323,7 +323,7 @@ def _resolve(written: JobFile, folder: Path, source: str) -> Job:
             path = folder / Path(value).expanduser()
             windows = folder / value.replace("\\", "/")
             return (windows if windows.exists() and not path.exists() else path).resolve()
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, ValueError) as error:
             raise InputError(f"{source}: '{value:.200}' is not a usable path ({error}); correct it") from None
 
     def path_or_hub_id(value: str) -> str:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import shlex
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from uniorch.core.cluster import Device
 from uniorch.core.formats.units import format_duration
 from uniorch.core.plan import Plan
-from uniorch.core.worker_protocol import Saved, StepReport
+from uniorch.core.worker_protocol import Saved, StepReport, progress_line
 
 State = Literal["queued", "starting", "running", "succeeded", "failed", "cancelled"]
 FINAL_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled")
@@ -102,10 +104,15 @@ class JobStatus:
     in_place: bool = False
     standbys: tuple[str, ...] = ()
     leavers: tuple[str, ...] = ()
+    queued_at: float = 0.0
 
     @property
     def ended(self) -> bool:
         return self.state in FINAL_STATES
+
+    @property
+    def waiting_since(self) -> float:
+        return self.queued_at or self.submitted_at
 
     @property
     def goodput_line(self) -> str:
@@ -137,6 +144,23 @@ class JobStatus:
 JobEvent = JobStatus | StepReport | Saved | LogLine
 
 
+def title_of(name: str, command: Iterable[str]) -> str:
+    """A script without a name goes by its command."""
+    return name or shlex.join(command)
+
+
+def log_lines(events: Iterable[JobEvent]) -> Iterator[tuple[JobEvent, str]]:
+    """The events that a job's log shows, each with its line."""
+    told = ""
+    for event in events:
+        if isinstance(event, LogLine):
+            yield event, event.text
+        elif isinstance(event, StepReport | Saved):
+            yield event, progress_line(event)
+        elif (event.state != "queued" or event.reason) and told != (told := event.explanation):
+            yield event, f"job {event.id} {told}"
+
+
 @dataclass(frozen=True)
 class Holder:
     """The job that holds a device. ``job_id`` is empty if the caller may not see that job."""
@@ -163,3 +187,33 @@ class QuotaUse:
     share: int
     used: int
     limit: int | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that is wrong with a service. Its ``kind`` is "task", "scheduler", "database" or "disk"."""
+
+    kind: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The hours for which a user's jobs held one type of chip, and those that they waited or lost to faults."""
+
+    team: str
+    user: str
+    chip: str
+    device_hours: float = 0.0
+    waiting_hours: float = 0.0
+    fault_hours: float = 0.0
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """How many ended jobs lost their ``logs``, how many ``jobs`` and ``uploads`` went whole, and their size."""
+
+    logs: int = 0
+    jobs: int = 0
+    uploads: int = 0
+    bytes: int = 0

@@ -241,6 +241,7 @@ class Failure:
     """``secondary`` marks a failure that only follows from another rank's, and ``transient`` one worth a retry.
 
     ``blamed`` are the ranks that TCCL names. The agent adds the ``device`` whose worker failed, hung or died.
+    Only the agent can find a ``device_fault``, for which the job is not to blame.
     """
 
     message: str
@@ -251,6 +252,7 @@ class Failure:
     kind: Literal["failure"] = "failure"
     device: str = ""
     blamed: tuple[int, ...] = ()
+    device_fault: bool = False
 
 
 def explain_exit(who: str, status: int, device: str = "") -> Failure:

@@ -13,19 +13,20 @@ from typing import IO
 
 from uniorch.core.chip import ChipBackend
 from uniorch.core.cluster import Device, Node
-from uniorch.core.errors import InputError, LimitError, NotFoundError, StaleAttemptError, UnavailableError
+from uniorch.core.errors import InputError, NotFoundError, StaleAttemptError, UnavailableError, UniOrchError
 from uniorch.core.worker_protocol import Assignment
 from uniorch.hal.affinity import nearby_cores
 from uniorch.hal.attempt import Attempt, ScriptAttempt
 from uniorch.hal.files.relay import FileRelay
-from uniorch.hal.interpreters import Interpreters
-from uniorch.hal.inventory import DeviceLocks, Inventory, with_health
+from uniorch.hal.interpreters import Interpreters, by_backend
+from uniorch.hal.inventory import DEVICE_WAIT_SECONDS, DeviceHeldError, DeviceLocks, Inventory, with_health
 from uniorch.hal.orders import Order
-from uniorch.hal.profiles import profiled
+from uniorch.hal.profiles import measured, profiled
 from uniorch.hal.training.attempt import TrainingAttempt
 from uniorch.hal.training.launcher import Launcher
+from uniorch.rpc.tasks import Lanes
 
-DEVICE_WAIT_SECONDS = 20.0
+CHECK_SECONDS = 300.0
 HEALTH_SECONDS = 5.0
 MAX_SETTLED_ATTEMPTS = 16
 # Of each job, for a head that has yet to read their last events.
@@ -33,7 +34,10 @@ MAX_REPLACED_ATTEMPTS = 8
 
 
 class Agent:
-    """One node's devices, and each job's newest attempt. ``folder`` holds locks and the scripts' working folders."""
+    """One node's devices, and each job's newest attempt. ``folder`` holds locks and the scripts' working folders.
+
+    Its processes carry its ``mark``, by which the next agent knows them.
+    """
 
     def __init__(
         self,
@@ -42,6 +46,7 @@ class Agent:
         folder: Path,
         interpreters: Interpreters | None = None,
         relay: FileRelay | None = None,
+        mark: str = "",
     ) -> None:
         self.node = inventory.node
         self.attempts: dict[str, Attempt] = {}
@@ -56,9 +61,11 @@ class Agent:
             self._locks,
             self._busy,
             relay,
+            mark,
         )
         self._replaced: dict[str, list[Attempt]] = {}
-        self._closed = False
+        self._closed, self._mark = False, mark
+        self._script_starts = Lanes(1)
 
     async def profile(self, *, refresh: bool = False) -> Node:
         """The node with its devices measured, but for those that have a problem or no torch."""
@@ -67,6 +74,26 @@ class Agent:
             node = await profiled(self.node, self._throttles, self._interpreters, refresh=refresh)
             self.node = replace(self.node, devices=node.devices)
         return self.node
+
+    async def check(self, name: str) -> None:
+        """Raises the reason why a device that no job should hold is of no use."""
+        await self._examine()
+        if (device := next((each for each in self.node.devices if each.id == name), None)) is None:
+            return
+        if device.problem:
+            raise UniOrchError(device.problem)
+        with await self._lock(device, 1.0):
+            if "torch" in (await self._interpreters.environment([device])).packages:
+                try:
+                    work = measured(device, self._throttles.get(name, 1.0), self._interpreters)
+                    await asyncio.wait_for(work, CHECK_SECONDS)
+                except asyncio.TimeoutError:
+                    raise UniOrchError(f"{name} does not finish a small computation in {CHECK_SECONDS:g} s") from None
+
+    async def releases_of(self, package: str) -> list[str]:
+        """In the Pythons of this node's devices."""
+        found = [await self._interpreters.environment(each) for each in by_backend(self.node.devices).values()]
+        return [each.packages[package] for each in found if package in each.packages]
 
     async def watch_health(self) -> None:
         while True:
@@ -81,7 +108,7 @@ class Agent:
             raise InputError(f"'{order.job_id:.80}' is not a job's id")
         if isinstance(order.work, Assignment):
             return self._start_training(order)
-        async with self._busy:
+        async with self._script_starts[order.job_id]:
             return self._repeated(order) or await self._start_script(order, devices, archive)
 
     def attempt(self, job_id: str, number: int) -> Attempt:
@@ -99,7 +126,7 @@ class Agent:
                 return attempt
         with suppress(NotFoundError):
             return self.attempt(job_id, number)
-        async with self._busy:
+        async with self._script_starts[job_id]:
             return self.attempt(job_id, number)
 
     async def stop(self, job_id: str, number: int) -> None:
@@ -139,7 +166,8 @@ class Agent:
     async def _start_script(self, order: Order, devices: list[Device], archive: Path | None) -> Attempt:
         if earlier := self.attempts.get(order.job_id):
             earlier.stop()
-        await self._interpreters.check(devices, None)
+        async with self._busy:
+            await self._interpreters.check(devices, None)
         by_backend = {
             name: self._backends[name].worker_environment([d for d in devices if d.backend == name])
             for name in {device.backend for device in devices}
@@ -149,11 +177,13 @@ class Agent:
         cores = await asyncio.to_thread(nearby_cores, self.node.devices, self._backends)
         home = Path(account.pw_dir, ".local/state/uniorch") if (account := order.account()) else self._folder
         work_folder = home / "work" / self.node.name / order.job_id
+        attempt = ScriptAttempt(order, self.node.name, self._throttles, self._mark)
         with ExitStack() as stack:
-            locks = [stack.enter_context(await self._lock(device)).fileno() for device in devices]
-            attempt = ScriptAttempt(order, self.node.name, self._throttles)
             try:
+                locks = [stack.enter_context(await self._lock(each, DEVICE_WAIT_SECONDS)).fileno() for each in devices]
                 await attempt.start(pythons, environments, cores, locks, work_folder, archive)
+            except DeviceHeldError as error:
+                attempt.fail(error.failure)
             except BaseException:
                 attempt.tree.discard()
                 raise
@@ -186,7 +216,7 @@ class Agent:
             raise InputError(f"the plan asks node '{self.node.name}' for {wanted}, but it has {list(own)}")
         return [own[device] for device in wanted]
 
-    async def _lock(self, device: Device) -> IO[bytes]:
-        if lock := await self._locks.take(device, DEVICE_WAIT_SECONDS):
+    async def _lock(self, device: Device, seconds: float) -> IO[bytes]:
+        if lock := await self._locks.take(device, seconds):
             return lock
-        raise LimitError(f"{device.id} is still held by the processes of another job; try again when they have ended")
+        raise DeviceHeldError(device.id)

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from uniorch.core.host.network import listen
@@ -25,22 +26,29 @@ from uniorch.core.worker_protocol import (
     StepReport,
     WorkerEnded,
 )
+from uniorch.hal.leftovers import MARK_VARIABLE
 from uniorch.hal.orders import Order
 from uniorch.hal.overlays import listen_in, worker_environment
 from uniorch.hal.processes import ProcessTree
 from uniorch.hal.torchrun import torchrun_command
-from uniorch.rpc.tasks import Signal
+from uniorch.rpc.tasks import Signal, spawn
 
 Event = Worker | Report | StandbyReady | LogLine | WorkerEnded | Exited
 
-MAX_KEPT_EVENTS = 20_000
+MAX_KEPT_EVENTS, MAX_KEPT_CHARACTERS = 20_000, 16 << 20
 # The events that say who runs, and how far, outlive the steps and lines around them: a new head adopts by them.
 MAX_MILESTONES = 1000
 # A job that prints faster than the head stores is held up at this backlog. While the head is away, it never is.
-MAX_UNREAD_EVENTS = 10_000
+MAX_UNREAD_EVENTS, MAX_UNREAD_CHARACTERS = 10_000, 8 << 20
 MAX_BATCH_EVENTS = 200
+MAX_FAILURE_CHARACTERS = 4000
 # Steps and lines wait this long for company, so that a fast job does not keep the services busy. Nothing else waits.
 BATCH_SECONDS = 0.05
+
+
+def as_reported(failure: Failure, device: str) -> Failure:
+    """A job's own processes can say anything, but name no other device, and find no fault with one."""
+    return replace(failure, message=failure.message[:MAX_FAILURE_CHARACTERS], device=device, device_fault=False)
 
 
 class Attempt(ABC):
@@ -51,7 +59,9 @@ class Attempt(ABC):
         self.rendezvous_port = 0
         self.ended = asyncio.Event()
         self.settled = False
-        self._events: deque[Event | None] = deque(maxlen=MAX_KEPT_EVENTS)
+        self._events: deque[Event | None] = deque()
+        # For each of them, the characters of all lines up to it.
+        self._characters: deque[int] = deque()
         self._milestones: deque[tuple[int, Event]] = deque(maxlen=MAX_MILESTONES)
         self._count = self._last_urgent = 0
         self._added, self._hurried, self._taken = Signal(), Signal(), Signal()
@@ -67,6 +77,13 @@ class Attempt(ABC):
 
     def add(self, event: Event) -> None:
         self._events.append(event)
+        total = (self._characters[-1] if self._characters else 0) + (
+            len(event.text) if isinstance(event, LogLine) else 0
+        )
+        self._characters.append(total)
+        while len(self._events) > MAX_KEPT_EVENTS or total - self._characters[0] > MAX_KEPT_CHARACTERS:
+            self._events.popleft()
+            self._characters.popleft()
         self._count += 1
         self._added.notify()
         if not isinstance(event, StepReport | LogLine):
@@ -117,7 +134,12 @@ class Attempt(ABC):
 
     async def room(self) -> None:
         """Returns when more of the job's output may be read."""
-        while self._count - max(self._readers.values(), default=self._count) > MAX_UNREAD_EVENTS:
+        while (unread := min(len(self._events), self._count - max(self._readers.values(), default=self._count))) > 0:
+            if (
+                unread <= MAX_UNREAD_EVENTS
+                and self._characters[-1] - self._characters[-unread] <= MAX_UNREAD_CHARACTERS
+            ):
+                return
             await self._taken.wait()
 
     def _listen(self) -> socket.socket:
@@ -129,8 +151,9 @@ class Attempt(ABC):
 class ScriptAttempt(Attempt):
     """A user's script, with all of this node's ranks under one torchrun."""
 
-    def __init__(self, order: Order, node: str, throttles: Mapping[str, float]) -> None:
+    def __init__(self, order: Order, node: str, throttles: Mapping[str, float], mark: str) -> None:
         super().__init__(order, node)
+        self._mark = mark
         self._own_ranks = {rank: device for rank, device in enumerate(order.devices) if device.node == node}
         by_rank = {rank: throttles.get(device.id, 1.0) for rank, device in self._own_ranks.items()}
         self.tree = ProcessTree(by_rank, self._on_message, lambda text: self.say(text, from_agent=False), self.room)
@@ -173,7 +196,11 @@ class ScriptAttempt(Attempt):
             )
             await self.tree.start(
                 [*command, str(self.tree.folder / "ranks.json")],
-                {"OMP_NUM_THREADS": "1", **(worker_environment(order.own_address) if order.namespace else {})},
+                {
+                    "OMP_NUM_THREADS": "1",
+                    MARK_VARIABLE: self._mark,
+                    **(worker_environment(order.own_address) if order.namespace else {}),
+                },
                 locks=locks,
                 pass_fds=[store.fileno()] if store else [],
                 account=order.account(),
@@ -181,7 +208,13 @@ class ScriptAttempt(Attempt):
                 work_folder=str(work_folder),
                 archive_fd=stack.enter_context(archive.open("rb")).fileno() if archive else None,
             )
-        self._waiter = asyncio.ensure_future(self._wait())
+        self._waiter = spawn(self._wait())
+
+    def fail(self, failure: Failure) -> None:
+        """In place of its start."""
+        self.tree.discard()
+        self.add(failure)
+        self.end(Exited(1))
 
     def direct(self, directive: Directive) -> None:
         if directive.stop:
@@ -197,4 +230,5 @@ class ScriptAttempt(Attempt):
         if isinstance(message, Hello) and message.rank in self._own_ranks:
             self.add(Worker(message.rank, self._own_ranks[message.rank].id, self.node, message.pid))
         elif isinstance(message, Failure):
-            self.add(message)
+            device = next((self._own_ranks[rank].id for rank in message.blamed if rank in self._own_ranks), "")
+            self.add(as_reported(replace(message, blamed=()), device))

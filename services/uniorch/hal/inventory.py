@@ -15,9 +15,13 @@ from typing import IO
 
 from uniorch.core.chip import ChipBackend, Health, find_devices, warn_unlisted
 from uniorch.core.cluster import ClusterFile, Device, Node, NodeSpec
+from uniorch.core.errors import UniOrchError
 from uniorch.core.host.deadline import PluginError, within_deadline
+from uniorch.core.worker_protocol import Failure
 
 LOCAL_NODE = "local"
+# A device that its last user has not let go of by then is stuck.
+DEVICE_WAIT_SECONDS = 20.0
 # Beyond these, a cluster file's CPU nodes describe a fleet; nobody means to run that on one machine.
 MAX_EMBEDDED_NODES = 16
 
@@ -32,6 +36,14 @@ class Inventory:
     node: Node
     throttles: Mapping[str, float]
     pythons: Mapping[str, str] = field(default_factory=dict)
+
+
+class DeviceHeldError(UniOrchError):
+    """A device does not become free, though the head has given it to no other job."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__(f"{device} is still held by processes that do not end; look for them on its node")
+        self.failure = Failure(str(self), transient=True, device=device, device_fault=True)
 
 
 @dataclass(frozen=True)

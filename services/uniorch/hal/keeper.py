@@ -75,8 +75,7 @@ class Keeper:
         return 1 if self._status is None or self._status < 0 else self._status
 
     def _prepare_child(self) -> None:
-        if self._orders.get("worker"):
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         if cores := self._orders.get("cores"):
             with suppress(OSError):  # The job's control group may have lost them meanwhile.
                 os.sched_setaffinity(0, cores)

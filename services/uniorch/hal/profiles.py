@@ -30,7 +30,7 @@ MIN_IDLE_CORES, DISTURBED_FRESH_SECONDS = 0.25, 3600
 
 async def profiled(node: Node, throttles: Mapping[str, float], interpreters: Interpreters, *, refresh: bool) -> Node:
     """The node, described and measured. A device that has a problem, or whose Python has no torch, gets no profile."""
-    devices, measured = [], {}
+    devices, by_kind = [], {}
     for device in (await interpreters.describe(node)).devices:
         throttle, torch = (
             throttles.get(device.id, 1.0),
@@ -40,10 +40,10 @@ async def profiled(node: Node, throttles: Mapping[str, float], interpreters: Int
             # Devices of one kind on one machine share a profile.
             kind = (socket.gethostname(), device.chip, device.description, throttle, torch)
             path = cache_folder() / "profiles" / f"{hashlib.sha256(repr(kind).encode()).hexdigest()[:16]}.json"
-            if kind not in measured:
+            if kind not in by_kind:
                 known = None if refresh else device.profile or _stored(path)
-                measured[kind] = known or await _measure(device, throttle, interpreters, path)
-            device = replace(device, profile=measured[kind])
+                by_kind[kind] = known or await _measure(device, throttle, interpreters, path)
+            device = replace(device, profile=by_kind[kind])
         devices.append(device)
     return replace(node, devices=tuple(devices))
 
@@ -59,30 +59,35 @@ def _stored(path: Path) -> Profile | None:
     return None
 
 
-async def _measure(device: Device, throttle: float, interpreters: Interpreters, path: Path) -> Profile:
+async def measured(device: Device, throttle: float, interpreters: Interpreters) -> Measured:
     messages: list[Message] = []
     logs: list[str] = []
     tree = ProcessTree({0: throttle}, messages.append, logs.append)
     command = [interpreters.python(device), "-m", "uniorch.train.profiling.device", json.dumps(asdict(device))]
-    started, idle_before = time.monotonic(), psutil.cpu_times().idle
     await tree.start(command, interpreters.backends[device.backend].worker_environment([device]))
     try:
         await tree.wait()
     finally:
         tree.stop()
-    disturbed = (psutil.cpu_times().idle - idle_before) / (time.monotonic() - started) < MIN_IDLE_CORES
-    measured = next((message for message in messages if isinstance(message, Measured)), None)
-    if measured is None:
+    found = next((message for message in messages if isinstance(message, Measured)), None)
+    if found is None:
         raise UniOrchError(
             f"{device.id} could not be measured: {logs[-1] if logs else 'no output'}; run uniorch doctor"
         )
+    return found
+
+
+async def _measure(device: Device, throttle: float, interpreters: Interpreters, path: Path) -> Profile:
+    started, idle_before = time.monotonic(), psutil.cpu_times().idle
+    found = await measured(device, throttle, interpreters)
+    disturbed = (psutil.cpu_times().idle - idle_before) / (time.monotonic() - started) < MIN_IDLE_CORES
     profile = Profile(
-        measured.flops_per_second,
-        measured.memory_bytes_per_second,
+        found.flops_per_second,
+        found.memory_bytes_per_second,
         "measured",
-        measured.kernel_seconds,
-        measured.bf16_flops_per_second,
-        measured.kernels,
+        found.kernel_seconds,
+        found.bf16_flops_per_second,
+        found.kernels,
     )
     with suppress(OSError):  # Without a cache, the next run just measures again.
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ its own vendor's interpreter and environment. It imports nothing that takes time
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 import signal
@@ -15,8 +16,11 @@ from contextlib import suppress
 
 CANNOT_RUN = 127
 
+_PR_SET_PDEATHSIG = 1
+
 
 def main(ranks_file: str) -> int:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # torchrun in turn dies with its keeper.
     with open(ranks_file) as file:  # noqa: PTH123
         own = json.load(file)[int(os.environ["LOCAL_RANK"])]
     with socket.socket(socket.AF_UNIX) as agent:  # A user's script does not know the agent.

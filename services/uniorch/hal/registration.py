@@ -14,6 +14,7 @@ from uniorch.hal.training.attempt import TrainingAttempt
 from uniorch.rpc.channels import TLS_PREFIX, AgentAccess, Peers, join_address, split_address
 from uniorch.rpc.convert import to_message
 from uniorch.rpc.state import Identity
+from uniorch.rpc.vitals import Vitals
 from uniorch.v1 import hhem_pb2, tccl_pb2
 
 REGISTER_SECONDS = 3.0
@@ -27,8 +28,10 @@ class Registration:
     While the head is away the workers carry on, so that it can adopt them when it returns.
     """
 
-    def __init__(self, agent: Agent, peers: Peers, host: str, port: int, identity: Identity | None) -> None:
-        self.joined = asyncio.Event()
+    def __init__(
+        self, agent: Agent, peers: Peers, vitals: Vitals, host: str, port: int, identity: Identity | None
+    ) -> None:
+        self.joined, self._vitals = asyncio.Event(), vitals
         self._agent, self._peers, self._host, self._port = agent, peers, host, port
         self._token, self._certificate = peers.state.token(), identity.certificate if identity else b""
         self._head_seen_from_afar = ""
@@ -89,6 +92,7 @@ class Registration:
             ),
             "attempts": [{"job_id": job_id, "attempt": each.order.attempt} for job_id, each in running.items()],
             "head_host": head,
+            "problems": self._vitals.problems(),
         }
         answer = await self._peers.hhem().RegisterNode(to_message(request, hhem_pb2.RegisterNodeRequest), timeout=10)
         for stale in answer.stale_attempts:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import secrets
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager
@@ -12,6 +13,7 @@ import grpc
 
 from uniorch.core.chip import chip_backends
 from uniorch.core.cluster import Device
+from uniorch.core.data.files import is_there
 from uniorch.core.host.network import is_loopback
 from uniorch.core.host.plugin_loader import Plugins
 from uniorch.core.job import Job
@@ -22,6 +24,7 @@ from uniorch.hal.agent import Agent
 from uniorch.hal.files.relay import FileRelay
 from uniorch.hal.interpreters import Interpreters
 from uniorch.hal.inventory import Inventory
+from uniorch.hal.leftovers import end_leftovers, mark_of
 from uniorch.hal.orders import Order
 from uniorch.hal.overlays import Overlays
 from uniorch.hal.registration import Registration
@@ -30,8 +33,9 @@ from uniorch.rpc.channels import Peers, split_address
 from uniorch.rpc.convert import event_to_message, from_message, to_dict, to_message, work_from_message
 from uniorch.rpc.server import serving
 from uniorch.rpc.state import StateFolder
-from uniorch.rpc.tasks import in_background
+from uniorch.rpc.tasks import Lanes, in_background
 from uniorch.rpc.uploads import Uploads
+from uniorch.rpc.vitals import Vitals
 from uniorch.tccl.connect.probe import ProbeServer, measure_link
 from uniorch.v1 import hal_pb2 as pb
 from uniorch.v1 import hal_pb2_grpc, job_pb2, plan_pb2, tccl_pb2
@@ -42,12 +46,21 @@ PROBE_SECONDS = 15.0
 class HalServicer(hal_pb2_grpc.HalServiceServicer):
     def __init__(self, agent: Agent, uploads: Uploads, overlays: Overlays) -> None:
         self._agent, self._uploads, self._overlays = agent, uploads, overlays
+        self._looks = Lanes(4)
 
     async def GetNode(self, request: pb.GetNodeRequest, context: Any) -> plan_pb2.Node:
         return to_message(self._agent.node, plan_pb2.Node)
 
     async def ProfileDevices(self, request: pb.ProfileDevicesRequest, context: Any) -> plan_pb2.Node:
         return to_message(await self._agent.profile(refresh=request.refresh), plan_pb2.Node)
+
+    async def CheckDevice(self, request: pb.CheckDeviceRequest, context: Any) -> pb.CheckDeviceResponse:
+        await self._agent.check(request.device)
+        return pb.CheckDeviceResponse()
+
+    async def FindInputs(self, request: pb.FindInputsRequest, context: Any) -> pb.FindInputsResponse:
+        paths = await self._looks.in_thread(None, lambda: list(filter(is_there, request.paths)))
+        return pb.FindInputsResponse(paths=paths, transformers=await self._agent.releases_of("transformers"))
 
     async def PutUpload(self, request: job_pb2.UploadChunk, context: Any) -> job_pb2.UploadProgress:
         if not request.data:
@@ -156,16 +169,27 @@ async def serve_hal(
         overlays.register(server)
 
     async with AsyncExitStack() as stack:
+        is_first = not state.lock_of(name).exists()
         stack.enter_context(state.exclusive(name))
+        mark, vitals = mark_of(state.lock_of(name)), Vitals(state.path)
+        if not is_first:
+            await asyncio.to_thread(end_leftovers, mark)
         peers = await stack.enter_async_context(aclosing(Peers(state)))
-        agent = Agent(inventory, backends, state.path, interpreters, FileRelay(peers, inventory.node.name))
+        agent = Agent(inventory, backends, state.path, interpreters, FileRelay(peers, inventory.node.name), mark)
         services = ["uniorch.v1.HalService", "uniorch.v1.FabricAgentService"]
-        address = await stack.enter_async_context(serving(listen, state, services, register, identity=identity))
+        address = await stack.enter_async_context(
+            serving(listen, state, services, register, vitals=vitals, identity=identity)
+        )
         stack.push_async_callback(overlays.aclose)
         stack.push_async_callback(agent.aclose)
         stack.enter_context(state.announced(name, address))
-        registration = Registration(agent, peers, split_address(listen)[0], split_address(address)[1], identity)
-        async with in_background(registration.keep_registered(), registration.send_heartbeats(), agent.watch_health()):
+        registration = Registration(agent, peers, vitals, split_address(listen)[0], split_address(address)[1], identity)
+        loops = {
+            "the report to the head": registration.keep_registered,
+            "the heartbeat": registration.send_heartbeats,
+            "the watch over the devices": agent.watch_health,
+        }
+        async with in_background(*itertools.starmap(vitals.keep_running, loops.items())):
             if wait_for_head:
                 await asyncio.wait_for(registration.joined.wait(), timeout=30)
             yield address

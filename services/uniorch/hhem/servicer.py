@@ -3,40 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
-
-import grpc
 
 from uniorch.core.caller import team_of
 from uniorch.core.cluster import Node
-from uniorch.core.errors import InputError, suggest
-from uniorch.core.host.plugin_loader import Plugins
-from uniorch.core.scheduling import DEFAULT_POLICY, policies
-from uniorch.hhem.cost.factors import FactorFile
-from uniorch.hhem.execution.wiring import Wiring
-from uniorch.hhem.fabric.service import Fabric
-from uniorch.hhem.files.hub import Hub
-from uniorch.hhem.files.planning import UploadedCostModels
-from uniorch.hhem.files.relay import Relay
-from uniorch.hhem.files.servicer import FileServicer
+from uniorch.core.errors import InputError
 from uniorch.hhem.head import Head
-from uniorch.hhem.state.fleet import Fleet
-from uniorch.hhem.state.jobs import Jobs
-from uniorch.hhem.state.store import JobStore
-from uniorch.hhem.state.teams import Teams
+from uniorch.hhem.upkeep import Upkeep
 from uniorch.rpc.access import current_caller
-from uniorch.rpc.channels import AgentAccess, Peers
-from uniorch.rpc.convert import cluster_from_request, from_message, job_from_message, to_message
+from uniorch.rpc.channels import AgentAccess
+from uniorch.rpc.convert import check_size, cluster_from_request, from_message, job_from_message, to_dict, to_message
 from uniorch.rpc.paging import page_of, paged
-from uniorch.rpc.server import serving
-from uniorch.rpc.state import StateFolder
-from uniorch.rpc.tasks import in_background
-from uniorch.rpc.uploads import Uploads
-from uniorch.v1 import files_pb2_grpc, hhem_pb2_grpc, job_pb2, plan_pb2
 from uniorch.v1 import hhem_pb2 as pb
+from uniorch.v1 import hhem_pb2_grpc, job_pb2, plan_pb2
 
 DEFAULT_SAMPLED_STEPS, MAX_SAMPLED_STEPS = 200, 1000
 MAX_PAGE_BYTES = 4 << 20
@@ -44,13 +24,13 @@ MAX_REASON_CHARACTERS = 200
 
 
 class HhemServicer(hhem_pb2_grpc.HhemServiceServicer):
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: Head, upkeep: Upkeep) -> None:
+        self._upkeep = upkeep
         self._head, self._fleet, self._jobs = head, head.wiring.fleet, head.wiring.jobs
 
     async def RegisterNode(self, request: pb.RegisterNodeRequest, context: Any) -> pb.RegisterNodeResponse:
-        self._fleet.register(
-            from_message(request.node, Node), from_message(request.access, AgentAccess), request.head_host
-        )
+        node, access = from_message(request.node, Node), from_message(request.access, AgentAccess)
+        self._fleet.register(node, access, request.head_host, [each.text[:400] for each in request.problems[:4]])
         is_current = self._head.scheduler.is_current
         stale = [each for each in request.attempts if not is_current(each.job_id, each.attempt, request.node.name)]
         return pb.RegisterNodeResponse(head_host=self._fleet.head_host, stale_attempts=stale)
@@ -72,6 +52,10 @@ class HhemServicer(hhem_pb2_grpc.HhemServiceServicer):
             self._head.scheduler.evict(request.node)
         return to_message(next(self._head.nodes(current_caller.get(), [member])), pb.NodeStatus)
 
+    async def ReleaseDevice(self, request: pb.ReleaseDeviceRequest, context: Any) -> pb.NodeStatus:
+        member = self._fleet.release(request.device)
+        return to_message(next(self._head.nodes(current_caller.get(), [member])), pb.NodeStatus)
+
     async def ListLinks(self, request: pb.ListLinksRequest, context: Any) -> pb.ListLinksResponse:
         known = [link for ends, link in self._fleet.measured_links.items() if ends <= self._fleet.members.keys()]
         links, token = paged(known, request)
@@ -83,6 +67,7 @@ class HhemServicer(hhem_pb2_grpc.HhemServiceServicer):
         return to_message(answer, pb.ListQuotasResponse)
 
     async def PlanJob(self, request: pb.PlanJobRequest, context: Any) -> plan_pb2.Plan:
+        check_size(request)
         job, described = job_from_message(request.job), cluster_from_request(request)
         plan = await self._head.plan(current_caller.get(), job, described, request.cluster_source)
         return to_message(plan, plan_pb2.Plan)
@@ -99,73 +84,45 @@ class HhemServicer(hhem_pb2_grpc.HhemServiceServicer):
     async def ListJobs(self, request: pb.ListJobsRequest, context: Any) -> pb.ListJobsResponse:
         """The token is the last job's number, so that jobs which end between two pages hide no others."""
         caller, (after, size), answer, total = current_caller.get(), page_of(request), pb.ListJobsResponse(), 0
-        for number, stored in self._jobs.store.page(None if caller.is_admin else caller.team, request, after, size):
-            status = pb.JobStatus.FromString(stored)
-            if entry := self._jobs.entries.get(status.id):
+        page = self._jobs.store.page(None if caller.is_admin else caller.team, request, after, size)
+        for seen, (number, status) in enumerate(page, start=1):
+            if entry := self._jobs.in_memory(status.id):
                 status = to_message(replace(entry.status, plan=None), pb.JobStatus)
             status.ClearField("plan")
-            answer.jobs.append(status)
-            if (total := total + status.ByteSize()) > MAX_PAGE_BYTES or len(answer.jobs) == size:
+            if not (request.unfinished_only and status.ended_at):
+                answer.jobs.append(status)
+            if (total := total + status.ByteSize()) > MAX_PAGE_BYTES or seen == size:
                 answer.next_page_token = str(number)
                 break
         return answer
 
     async def SampleSteps(self, request: pb.SampleStepsRequest, context: Any) -> pb.SampleStepsResponse:
         newest = self._head.status(current_caller.get(), request.job_id).step
-        count = min(max(0, request.count) or DEFAULT_SAMPLED_STEPS, MAX_SAMPLED_STEPS, newest)
-        wanted = [newest - (newest - 1) * back // max(1, count - 1) for back in reversed(range(count))]
-        steps = [event.step for event in self._jobs.store.steps(request.job_id, wanted)]
-        for step in steps[:-1] if request.with_newest_ranks else steps:
+        count, log = min(max(0, request.count) or DEFAULT_SAMPLED_STEPS, MAX_SAMPLED_STEPS), self._jobs.store.log
+        steps = [event.step for event in log.steps(request.job_id, newest, count)]
+        most = MAX_SAMPLED_STEPS if count > 1 else 1
+        evaluations = [event.step for event in log.evaluations(request.job_id, newest, most)]
+        for step in (*evaluations, *(steps[:-1] if request.with_newest_ranks else steps)):
             step.ClearField("ranks")
-        return pb.SampleStepsResponse(steps=steps)
+        return pb.SampleStepsResponse(steps=steps, evaluations=evaluations)
 
     async def WatchJob(self, request: pb.WatchJobRequest, context: Any) -> AsyncIterator[pb.WatchJobResponse]:
         self._head.status(current_caller.get(), request.job_id)
-        async for response in self._jobs.watch(request.job_id, request.after_sequence, past_only=request.past_only):
+        async for response in self._jobs.watch(request):
             yield response
 
     async def CancelJob(self, request: pb.CancelJobRequest, context: Any) -> pb.JobStatus:
         return to_message(self._head.cancel(current_caller.get(), request.job_id, force=request.force), pb.JobStatus)
 
+    async def GetHealth(self, request: pb.GetHealthRequest, context: Any) -> pb.HeadHealth:
+        problems = self._head.problems(current_caller.get())
+        return to_message({"problems": problems, "free_bytes": self._head.wiring.vitals.free_bytes}, pb.HeadHealth)
 
-@dataclass(frozen=True)
-class HeadSettings:
-    """The options of a head. Without ``teams``, that is teams.yaml in the state folder, if there is one."""
+    async def GetUsage(self, request: pb.GetUsageRequest, context: Any) -> pb.GetUsageResponse:
+        usage = await self._head.usage(current_caller.get(), request.since, request.until)
+        return to_message({"usage": usage}, pb.GetUsageResponse)
 
-    policy: str = DEFAULT_POLICY
-    teams: Path | None = None
-    factors: FactorFile | None = None
-
-
-@asynccontextmanager
-async def serve_hhem(state: StateFolder, listen: str, plugins: Plugins, settings: HeadSettings) -> AsyncIterator[str]:
-    """The HHEM service, which yields its address. Stopping it leaves the jobs running, for the next to adopt."""
-    known = policies(plugins)
-    if (policy := known.get(settings.policy.lower())) is None:
-        raise InputError(f"--policy: there is no policy '{settings.policy:.80}'; {suggest(settings.policy, known)}")
-    teams = Teams(settings.teams or state.path / "teams.yaml", required=settings.teams is not None)
-    async with AsyncExitStack() as stack:
-        stack.enter_context(state.exclusive("hhem"))
-        store = stack.enter_context(closing(JobStore(state.path / "jobs.sqlite")))
-        peers = await stack.enter_async_context(aclosing(Peers(state)))
-        fleet, jobs = Fleet(peers, store), Jobs(store)
-        fabric = Fabric(state.path, fleet, lambda: {team for _, _, team, _ in store.allocations()})
-        hub = Hub(state.path / "files", jobs, teams)
-        relay = await stack.enter_async_context(aclosing(Relay(hub, jobs, fleet, teams)))
-        factors = settings.factors or FactorFile(state.path / "factors.json", lasting_nodes=True)
-        cost_models, uploads = UploadedCostModels(plugins, factors, hub), Uploads(state.path / "uploads")
-        head = Head(Wiring(peers, fleet, jobs, cost_models, teams, uploads, fabric, hub.home_of), policy, hub)
-
-        def register(server: grpc.aio.Server) -> None:
-            hhem_pb2_grpc.add_HhemServiceServicer_to_server(HhemServicer(head), server)
-            files = FileServicer(hub, relay, head.status, head.check_paths)
-            files_pb2_grpc.add_FileServiceServicer_to_server(files, server)
-            fabric.register(server)
-
-        relay.adopt()
-        head.scheduler.adopt()
-        await stack.enter_async_context(in_background(head.scheduler.run(), head.sweep_uploads(), fabric.run()))
-        services = ["uniorch.v1.HhemService", "uniorch.v1.FabricService", "uniorch.v1.FileService"]
-        address = await stack.enter_async_context(serving(listen, state, services, register))
-        stack.enter_context(state.announced("hhem", address))
-        yield address
+    async def Prune(self, request: pb.PruneRequest, context: Any) -> pb.Pruned:
+        ages = to_dict(request)
+        retention = replace(self._upkeep.retention, **{key: ages[key] for key in ages.keys() - {"dry_run"}})
+        return to_message(await self._upkeep.prune(retention, dry_run=request.dry_run), pb.Pruned)

@@ -24,9 +24,9 @@ ROLES: Mapping[str, tuple[Role, ...]] = {
     **{
         f"/uniorch.v1.HhemService/{method}": roles
         for roles, methods in (
-            (_READ, "ListNodes ListLinks ListQuotas GetJob ListJobs SampleSteps WatchJob"),
+            (_READ, "ListNodes ListLinks ListQuotas GetJob ListJobs SampleSteps WatchJob GetHealth GetUsage"),
             (_WRITE, "PlanJob PutUpload SubmitJob CancelJob"),
-            (("admin",), "DrainNode"),
+            (("admin",), "DrainNode ReleaseDevice Prune"),
             (("agent",), "RegisterNode"),
         )
         for method in methods.split()

@@ -15,6 +15,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from uniorch.core.cluster import ClusterFile
 from uniorch.core.errors import InputError
+from uniorch.core.formats.config_limits import is_deeper_than
+from uniorch.core.formats.files import MAX_DOCUMENT_VALUES
 from uniorch.core.formats.schema import describe_problem, validate
 from uniorch.core.job import DATA_FIELDS, EPOCHS_OR_STEPS, DataSource, Job
 from uniorch.core.resources import Script
@@ -24,6 +26,9 @@ from uniorch.v1 import hhem_pb2, job_pb2
 
 MessageT = TypeVar("MessageT", bound=Message)
 T = TypeVar("T")
+
+# Each level is three of protobuf's, which reads 100.
+MAX_ARGUMENT_DEPTH = 30
 
 # The branches of the oneofs in WorkerEvent and JobEvent.
 _EVENTS: dict[str, type] = {
@@ -69,6 +74,7 @@ def event_from_message(message: Message) -> Any:
 
 
 def job_to_message(job: Job) -> job_pb2.JobSpec:
+    _check_arguments(job)
     form = "replica_layout" if isinstance(job.layout, tuple) else "even_layout"
     fields = {**dict(job), form: job.layout}
     for field in DATA_FIELDS:
@@ -78,6 +84,33 @@ def job_to_message(job: Job) -> job_pb2.JobSpec:
     if job.epochs:
         del fields["steps"]  # They follow from the lengths.
     return to_message(fields, job_pb2.JobSpec)
+
+
+def _check_arguments(job: Job) -> None:
+    """A Struct holds every number as a float, which would round a long one without a word."""
+    if is_deeper_than(job.factory_args, MAX_ARGUMENT_DEPTH):
+        raise job.error("factory_args", f"is nested beyond the limit of {MAX_ARGUMENT_DEPTH} levels; flatten it")
+    values: list[Any] = [job.factory_args]
+    for value in values:
+        if isinstance(value, dict | list):
+            values.extend(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, int) and (value.bit_length() > 1023 or float(value) != value):
+            raise job.error("factory_args", "a whole number beyond 2**53 cannot be passed exactly; give it as text")
+
+
+def check_size(message: Message) -> None:
+    """Refuses a request of more values than a file may have, before any time goes into them."""
+    if message.ByteSize() <= MAX_DOCUMENT_VALUES:  # A value takes a byte at least.
+        return
+    pending, count = [message], 0
+    while pending:
+        for field, value in pending.pop().ListFields():
+            if (count := count + (len(value) if _is_repeated(field) else 1)) > MAX_DOCUMENT_VALUES:
+                raise InputError(f"the request has more than {MAX_DOCUMENT_VALUES:,} values, which is the limit")
+            if field.message_type and field.message_type.GetOptions().map_entry:
+                pending.extend(value.values())
+            elif field.message_type:
+                pending.extend(value if _is_repeated(field) else [value])
 
 
 def _source_fields(source: DataSource) -> dict[str, Any]:

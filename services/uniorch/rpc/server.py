@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
@@ -19,6 +20,12 @@ from uniorch.rpc.access import Access, current_caller
 from uniorch.rpc.channels import MAX_MESSAGE_BYTES, TLS_PREFIX, join_address, split_address
 from uniorch.rpc.errors import status_of
 from uniorch.rpc.state import Identity, StateFolder
+from uniorch.rpc.tasks import in_background
+from uniorch.rpc.vitals import Vitals
+
+# The trailer in which a health check tells an admin of each problem.
+PROBLEM_TRAILER = "uniorch-problem-bin"
+HEALTH_SECONDS = 5.0
 
 # Given a call's method and metadata, names the caller or raises.
 Check = Callable[[str, Mapping[str, Any]], Caller]
@@ -31,6 +38,35 @@ _OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
 )
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+# gRPC drops trailers beyond 8 KiB.
+_MAX_PROBLEMS, _MAX_PROBLEM_BYTES = 8, 600
+
+
+class _Health(health.aio.HealthServicer):
+    """gRPC's health service, which serves only while the vitals show no problem."""
+
+    def __init__(self, vitals: Vitals, services: Sequence[str], is_admin: Callable[[Any], bool]) -> None:
+        super().__init__()
+        self._vitals, self._names, self._is_admin = vitals, ("", *services), is_admin
+
+    async def Check(self, request: Any, context: Any) -> Any:
+        problems = await self._refresh()
+        if problems and self._is_admin(context):
+            texts = (each.encode(errors="replace")[:_MAX_PROBLEM_BYTES] for each in problems[:_MAX_PROBLEMS])
+            context.set_trailing_metadata([(PROBLEM_TRAILER, text) for text in texts])
+        return await super().Check(request, context)
+
+    async def keep_fresh(self) -> None:
+        """For those who watch."""
+        while True:
+            await self._refresh()
+            await asyncio.sleep(HEALTH_SECONDS)
+
+    async def _refresh(self) -> list[str]:
+        problems, answer = [each.text for each in self._vitals.problems()], health_pb2.HealthCheckResponse
+        for name in self._names:
+            await self.set(name, answer.NOT_SERVING if problems else answer.SERVING)
+        return problems
 
 
 class _Guard(grpc.aio.ServerInterceptor):
@@ -95,6 +131,7 @@ async def serving(
     services: Sequence[str],
     register: Callable[[grpc.aio.Server], None],
     *,
+    vitals: Vitals | None = None,
     check: Check | None = None,
     refused: Refused | None = None,
     identity: Identity | None = None,
@@ -104,11 +141,16 @@ async def serving(
     host, port = split_address(listen)
     host = "127.0.0.1" if host == "localhost" else host  # With two addresses, getting either would count as success.
     identity = identity or required_identity(state, listen)
+    caller_of = check or Access(state).check
+
+    def is_admin(context: Any) -> bool:
+        return caller_of(f"/{health.SERVICE_NAME}/Check", dict(context.invocation_metadata())).is_admin
+
     server = grpc.aio.server(
-        interceptors=[_Guard(check or Access(state).check, refused)], options=list(dict([*_OPTIONS, *options]).items())
+        interceptors=[_Guard(caller_of, refused)], options=list(dict([*_OPTIONS, *options]).items())
     )
     register(server)
-    checker = health.aio.HealthServicer()
+    checker = _Health(vitals or Vitals(state.path), services, is_admin)
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
     reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
@@ -119,11 +161,10 @@ async def serving(
     except RuntimeError:
         problem = _why_not(host, port) or f"its certificate or key is unusable; make {state.tls} anew"
         raise UniOrchError(f"cannot listen on {listen}: {problem}") from None
-    for name in ("", *services):
-        await checker.set(name, health_pb2.HealthCheckResponse.SERVING)
     await server.start()
     try:
-        yield (TLS_PREFIX if identity else "") + join_address(_ANY_ADDRESS.get(host, host), port)
+        async with in_background(checker.keep_fresh()):
+            yield (TLS_PREFIX if identity else "") + join_address(_ANY_ADDRESS.get(host, host), port)
     finally:
         await checker.enter_graceful_shutdown()
         await server.stop(grace=0.5)

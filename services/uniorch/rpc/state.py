@@ -83,6 +83,8 @@ class StateFolder:
         """Makes the folder and its token, both for the owner only. Several services may do so at once."""
         with explained(self.path):
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if (self.path / "token").exists():  # The disk may be full.
+                return
             with tempfile.NamedTemporaryFile("w", dir=self.path) as file, suppress(FileExistsError):
                 file.write(secrets.token_urlsafe(32) + "\n")
                 file.flush()
@@ -102,9 +104,12 @@ class StateFolder:
                 f"no {service} service runs with the state folder {self.path}; start 'uniorch serve {service}'"
             ) from None
 
+    def lock_of(self, service: str) -> Path:
+        return self.path / f"{service}.lock"
+
     @contextmanager
     def exclusive(self, service: str) -> Iterator[None]:
-        with (self.path / f"{service}.lock").open("ab") as lock:
+        with self.lock_of(service).open("ab") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -116,7 +121,8 @@ class StateFolder:
     @contextmanager
     def announced(self, service: str, address: str) -> Iterator[None]:
         path = self.path / f"{service}.address"
-        write_text(path, address + "\n")
+        with explained(path):
+            write_text(path, address + "\n")
         try:
             yield
         finally:

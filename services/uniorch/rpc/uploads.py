@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import hashlib
 import os
 import re
@@ -19,6 +18,7 @@ from uniorch.core.errors import InputError, LimitError, UniOrchError
 from uniorch.core.formats import archive
 from uniorch.core.formats.files import sync
 from uniorch.core.formats.units import format_bytes
+from uniorch.rpc.tasks import Lanes
 from uniorch.v1 import job_pb2
 
 CHUNK_BYTES = 2 << 20
@@ -28,6 +28,7 @@ MAX_TEAM_FILES = 20_000
 KEEP_SECONDS = 3600.0
 
 _MAX_RUNNING_DIGESTS = 4096
+_THREADS_PER_TEAM = 4
 
 
 def chunk_of(data: bytes, digest: str, team: str, offset_bytes: int | None) -> job_pb2.UploadChunk:
@@ -106,7 +107,7 @@ class Uploads:
     suffix = ".tar.gz"
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._assembly = folder, Assembly()
+        self._folder, self._assembly, self._lanes = folder, Assembly(), Lanes(_THREADS_PER_TEAM)
 
     def path(self, team: str, digest: str) -> Path:
         if not (re.fullmatch(TEAM_NAME, team) and is_digest(digest)):
@@ -115,15 +116,23 @@ class Uploads:
 
     async def put(self, team: str, chunk: job_pb2.UploadChunk) -> job_pb2.UploadProgress:
         try:
-            return job_pb2.UploadProgress(received_bytes=await asyncio.to_thread(self._append, team, chunk))
+            received_bytes = await self._lanes.in_thread(team, lambda: self._append(team, chunk))
+            return job_pb2.UploadProgress(received_bytes=received_bytes)
         except OSError as error:
             raise UniOrchError(f"the upload cannot be stored ({error.strerror}); free some space") from None
 
-    def sweep(self, needed: Collection[Path] = (), seconds: float = KEEP_SECONDS) -> None:
+    def sweep(
+        self, needed: Collection[Path] = (), seconds: float = KEEP_SECONDS, *, dry_run: bool = False
+    ) -> list[int]:
+        """Removes the others that are older. Returns their sizes."""
+        sizes = []
         for path in self._folder.glob("*/*"):
             with suppress(OSError):
-                if path not in needed and time.time() - path.stat().st_mtime > seconds:
-                    path.unlink()
+                if path not in needed and time.time() - (status := path.stat()).st_mtime > seconds:
+                    if not dry_run:
+                        path.unlink()
+                    sizes.append(status.st_size)
+        return sizes
 
     def _admit(self, team: str, size: int) -> None:
         """Raises unless the team may begin a file of this size."""

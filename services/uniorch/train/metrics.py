@@ -68,6 +68,7 @@ class MetricsWriter:
         row |= details
         if not report.traced:
             del row["traced"]
+        row["busy_seconds"] = [round(rank.busy_seconds, 4) for rank in report.ranks]
         row["waiting_seconds"] = [round(rank.waiting_seconds(report.step_seconds), 4) for rank in report.ranks]
         if any(rank.mfu_source for rank in report.ranks):
             row["mfu"] = [None if rank.mfu is None else float(f"{rank.mfu:.4g}") for rank in report.ranks]

@@ -50,7 +50,7 @@ def main(store_descriptor: int, arguments: list[str]) -> int:
         for rank, failure in sorted(error.failures.items(), key=lambda item: item[1].exitcode == -signal.SIGTERM):
             status = failure.exitcode
             secondary = status in (REPORTED, -signal.SIGTERM)
-            link.send(replace(explain_exit(f"rank {rank}", status), secondary=secondary))
+            link.send(replace(explain_exit(f"rank {rank}", status), secondary=secondary, blamed=(rank,)))
         return 1
     return 0
 

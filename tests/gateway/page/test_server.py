@@ -17,6 +17,7 @@ from uniorch.v1 import hhem_pb2 as pb
 from uniorch.v1.progress_pb2 import StepReport
 
 DATA = ["/api/session", "/api/nodes", "/api/links", "/api/jobs", "/api/job?id=1", "/api/log?id=1", "/metrics"]
+DATA += ["/api/whole-log?id=1", "/api/health"]
 
 
 @asynccontextmanager

@@ -130,22 +130,27 @@ def test_a_given_layout_is_kept_but_its_prediction_is_corrected():
     assert last.predicted_step_seconds == pytest.approx(last.step_seconds, rel=0.01)
 
 
+def better_plan(balancer, steps_left, move_seconds):
+    search = balancer.search(steps_left, move_seconds, 10 * move_seconds, now=0)
+    return search and (move := search()) and move.plan
+
+
 @pytest.mark.parametrize(("steps_left", "slowdown", "cut"), [(1000, 3, [9, 3]), (3, 3, None), (10**6, 1.1, None)])
 def test_layers_move_only_when_the_steps_left_repay_it(steps_left, slowdown, cut):
     job = Simulation({"pp": 2})
     job.run(5, [1, 1])
     job.run(3, [1, slowdown])
-    assert job.balancer.better_plan(10**6, 10, now=0) is None
+    assert better_plan(job.balancer, 10**6, 10) is None
     job.run(7, [1, slowdown])
-    move = job.balancer.better_plan(steps_left, 10, now=0)
-    assert (move and [stage.layers for stage in move[0].replicas[0].stages]) == cut
+    move = better_plan(job.balancer, steps_left, 10)
+    assert (move and [stage.layers for stage in move.replicas[0].stages]) == cut
 
 
 def test_noise_does_not_move_layers():
     job = Simulation({"pp": 2}, noise=0.1)
     for _ in range(200):
         job.run(1, [1, 1])
-        assert job.balancer.better_plan(10**6, 10, now=0) is None
+        assert better_plan(job.balancer, 10**6, 10) is None
 
 
 class Updating:
@@ -178,8 +183,8 @@ class Updating:
             seconds += plan.breakdown.gradient_seconds + pause
             self.balancer.observe(StepReport(0, 0, 0, 0, 0, seconds, 0, plan.samples, tuple(timings), **flags))
             self.balancer.directive()
-            if move := self.balancer.better_plan(steps_left, 4 * self.whole_update, now=0):
-                self.balancer, self.moves = Balancer(*move), self.moves + 1
+            if move := better_plan(self.balancer, steps_left, 4 * self.whole_update):
+                self.balancer, self.moves = Balancer(move, self.balancer.cost(0)), self.moves + 1
 
 
 @pytest.mark.parametrize("recovery", ["checkpoint", "peers"])

@@ -8,14 +8,19 @@ from benchmarks.fleets import PLUGINS, llama, node
 from tests.support.jobs import write_json
 from uniorch.core.cluster import ClusterFile
 from uniorch.core.errors import InputError
+from uniorch.core.family import model_families
+from uniorch.core.formats.hub import read_config
 from uniorch.core.job import Job
 from uniorch.core.resources import Script
-from uniorch.hhem.cost.builder import CostModelBuilder
+from uniorch.core.status import JobStatus
+from uniorch.hhem.cost.builder import CostModelBuilder, JobFacts
 from uniorch.hhem.cost.factors import FactorFile
+from uniorch.hhem.cost.model_shape import shape_of
+from uniorch.hhem.errands import Errands
 from uniorch.hhem.scheduling.admission import Admission
+from uniorch.hhem.state.entry import Entry
 from uniorch.hhem.state.fleet import Fleet
-from uniorch.hhem.state.jobs import signature_of
-from uniorch.hhem.state.store import JobStore
+from uniorch.hhem.state.store import JobStore, Record
 from uniorch.hhem.state.teams import Teams
 from uniorch.rpc.channels import AgentAccess
 
@@ -27,7 +32,7 @@ def admission(tmp_path):
     nodes = [node("a", "a100-80gb", 4, gbps=400), node("v", "v100-32gb", 8, gbps=400), node("c", "cpu", 2)]
     for each in cost_models.catalogue().described(ClusterFile.model_validate({"nodes": nodes}).nodes, ""):
         fleet.register(each, AgentAccess("127.0.0.1:1", "token"), "127.0.0.1")
-    return Admission(fleet, cost_models)
+    return Admission(fleet, cost_models, Errands())
 
 
 def job(folder, steps=1000, layers=8, **scheduling):
@@ -36,34 +41,42 @@ def job(folder, steps=1000, layers=8, **scheduling):
     return Job.from_dict({**settings, "scheduling": scheduling})
 
 
+def facts_of(work):
+    return JobFacts(shape_of(work, read_config(work), model_families(PLUGINS))) if isinstance(work, Job) else JobFacts()
+
+
+def admit(admission, work, limits, steps):
+    return admission.admit("nlp", work, facts_of(work), limits, steps)
+
+
 async def test_each_remedy_that_a_refused_time_budget_names_is_admitted(admission, tmp_path):
     asked = {"devices": 2, "chips": "V100", "time_budget": "20m"}
     with pytest.raises(InputError, match="time_budget: 1,000 steps are predicted to take") as refusal:
-        await admission.admit(job(tmp_path, **asked), {}, 1000)
+        await admit(admission, job(tmp_path, **asked), {}, 1000)
     remedies = r"time_budget of ([\d:]+), or with steps: (\d+), or with no bound on devices"
     budget, steps = re.search(remedies, str(refusal.value)).groups()
-    await admission.admit(job(tmp_path, **{**asked, "time_budget": budget}), {}, 1000)
-    await admission.admit(job(tmp_path, int(steps), **asked), {}, int(steps))
-    await admission.admit(job(tmp_path, time_budget="20m"), {}, 1000)
+    await admit(admission, job(tmp_path, **{**asked, "time_budget": budget}), {}, 1000)
+    await admit(admission, job(tmp_path, int(steps), **asked), {}, int(steps))
+    await admit(admission, job(tmp_path, time_budget="20m"), {}, 1000)
     with pytest.raises(InputError, match="time_budget"):
-        await admission.admit(job(tmp_path, int(steps) + 1, **asked), {}, int(steps) + 1)
+        await admit(admission, job(tmp_path, int(steps) + 1, **asked), {}, int(steps) + 1)
 
 
 async def test_a_large_model_needs_more_of_a_smaller_chip_and_is_refused_within_a_tight_quota(admission, tmp_path):
     large = job(tmp_path, layers=32, chips=["a100", "v100"])
-    await admission.admit(large, {}, 1000)
-    needs = await admission.needs(large, signature_of(large))
+    await admit(admission, large, {}, 1000)
+    needs = await admission.needs("nlp", large, facts_of(large))
     assert 1 < needs.least["a100-80gb"] < needs.least["v100-32gb"] <= 8
     assert needs.rates["a100-80gb"] > 2 * needs.rates["v100-32gb"]
     with pytest.raises(InputError, match="does not fit in memory"):
-        await admission.admit(large, {"a100-80gb": 1, "v100-32gb": 0}, 1000)
+        await admit(admission, large, {"a100-80gb": 1, "v100-32gb": 0}, 1000)
 
 
 async def test_a_script_stays_on_one_type_of_accelerator_unless_it_asks(admission):
     async def needs(**scheduling):
         script = Script(command=["true"], scheduling=scheduling)
-        await admission.admit(script, {}, 0)
-        return await admission.needs(script, signature_of(script))
+        await admit(admission, script, {}, 0)
+        return admission.known_needs(Entry(script, False, Record(JobStatus("a", "", "queued"))))
 
     assert (await needs()).rates.keys() == {"a100-80gb", "v100-32gb"}
     assert (await needs(chips=["cpu"])).rates.keys() == {"cpu"}

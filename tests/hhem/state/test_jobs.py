@@ -2,7 +2,8 @@
 
 from uniorch.core.job import Job, Lengths
 from uniorch.core.status import JobStatus
-from uniorch.hhem.state.jobs import Jobs, known_steps, signature_of
+from uniorch.hhem.state.entry import known_steps, signature_of
+from uniorch.hhem.state.jobs import Jobs
 from uniorch.hhem.state.store import JobStore
 from uniorch.rpc.convert import work_fields
 from uniorch.v1 import hhem_pb2

@@ -6,7 +6,8 @@ import pytest
 from uniorch.core.cluster import Device
 from uniorch.core.errors import InputError, LimitError
 from uniorch.core.status import JobStatus
-from uniorch.hhem.state.store import MIGRATIONS, JobStore, Record
+from uniorch.hhem.state.schema import MIGRATIONS
+from uniorch.hhem.state.store import JobStore, Record
 from uniorch.v1 import hhem_pb2
 
 DEVICES = [Device("h100", 1, f"n/{index}") for index in range(4)]
@@ -30,10 +31,10 @@ def test_an_allocation_is_whole_or_leaves_no_trace(tmp_path):
         allocate(store, second, DEVICES)
     with pytest.raises(LimitError, match="at most 2 h100"):
         allocate(store, second, DEVICES[2:], {"h100": 2})
-    assert (store.allocations(), store.status("b")) == ([("n/1", "a", "nlp", "h100")], second)
+    assert ([each[:4] for each in store.allocations()], store.status("b")) == ([("n/1", "a", "nlp", "h100")], second)
     allocate(store, other, DEVICES[2:], {"h100": 2})
     store.update(Record(replace(first, state="succeeded")))
-    assert {job for _, job, _, _ in store.allocations()} == {"c"}
+    assert {each.job_id for each in store.allocations()} == {"c"}
     assert [record.status.id for _, record in store.unfinished()] == ["b", "c"]
 
 

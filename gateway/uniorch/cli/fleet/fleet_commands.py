@@ -106,7 +106,7 @@ def queue(
     from uniorch.cli.fleet import listings
 
     with connection.client() as client:
-        listings.show_jobs(client.jobs() if everything else client.queue(), as_json=as_json)
+        listings.show_jobs(client.each_job(unfinished_only=not everything), as_json=as_json)
 
 
 @connected
@@ -179,7 +179,20 @@ def drain(
         listings.show_drained(status, removed=remove, as_json=as_json)
 
 
+@connected
+def release(
+    connection: Connection,
+    device: Annotated[str, typer.Argument(metavar="DEVICE", help="Such as gpu3/1, or a node for all of its devices.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Give jobs again to a device that was set aside."""
+    from uniorch.cli.fleet import listings
+
+    with connection.client() as client:
+        listings.show_released(device, client.release(device), as_json=as_json)
+
+
 def register(app: typer.Typer) -> None:
-    for command in (submit, run, queue, logs, why, cancel, nodes, drain):
+    for command in (submit, run, queue, logs, why, cancel, nodes, drain, release):
         # What follows the command's first word is its own, with or without "--".
         app.command(context_settings={"allow_interspersed_args": command is not run})(command)

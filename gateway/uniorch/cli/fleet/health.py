@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from uniorch.core.errors import InputError, UnavailableError, suggest
+from uniorch.core.errors import InputError, UnavailableError, UniOrchError, suggest
 from uniorch.core.host.folders import state_folder
 
 if TYPE_CHECKING:
@@ -24,8 +24,9 @@ def health(
         str, typer.Argument(metavar="[SERVICE]", help="gateway, hhem, tccl, hal or all.", show_default=False)
     ] = "all",
     state: Annotated[Path | None, typer.Option(metavar="DIR", help="The services' state folder.")] = None,
+    alive: Annotated[bool, typer.Option("--alive", help="Only whether it answers, for a probe that restarts.")] = False,
 ) -> None:
-    """Exit with 0 if a service on this machine answers. Without a name: each that has started with the state folder."""
+    """Exit with 0 if a service on this machine is well. Without a name: each that has started with the state folder."""
     from uniorch.rpc.state import StateFolder
 
     service, folder = service.lower(), StateFolder((state or state_folder()).absolute())
@@ -36,16 +37,23 @@ def health(
     names = sorted(path.stem for path in folder.path.glob("*.address") if path.stem.partition("-")[0] in wanted)
     if not names:
         raise UnavailableError(f"nothing of that name runs with {folder.path}; start 'uniorch serve {service}'")
+    problems: dict[str, str] = {}
     for name in names:
-        _check(folder, name)
-        print(f"{name} is serving")
+        found = _problems_of(folder, name)
+        if alive or not found:
+            print(f"{name} is serving")
+        else:
+            problems = dict.fromkeys(found, name) | problems
+    if problems:
+        raise UniOrchError("\n".join(f"{name}: {problem}" for problem, name in problems.items()))
 
 
-def _check(state: StateFolder, name: str) -> None:
+def _problems_of(state: StateFolder, name: str) -> list[str]:
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
     from uniorch.rpc.channels import TLS_PREFIX, bearer, open_channel, split_address
+    from uniorch.rpc.server import PROBLEM_TRAILER
     from uniorch.rpc.state import AGENT_NAME
 
     address = state.address(name)
@@ -55,14 +63,16 @@ def _check(state: StateFolder, name: str) -> None:
         else:
             channel = open_channel(grpc, address, state.authority())
         with channel:
-            answer = health_pb2_grpc.HealthStub(channel).Check(
+            answer, call = health_pb2_grpc.HealthStub(channel).Check.with_call(
                 health_pb2.HealthCheckRequest(), metadata=bearer(state.token()), timeout=ANSWER_SECONDS
             )
     except (OSError, grpc.RpcError) as error:
         reason = error.details() if isinstance(error, grpc.RpcError) else error
         raise UnavailableError(f"{name} at {address} does not answer: {reason}") from None
-    if answer.status != answer.SERVING:
+    problems = [text.decode(errors="replace") for key, text in call.trailing_metadata() if key == PROBLEM_TRAILER]
+    if answer.status != answer.SERVING and not problems:
         raise UnavailableError(f"{name} at {address} is shutting down")
+    return problems
 
 
 def _agent_certificate(host: str, port: int) -> bytes:

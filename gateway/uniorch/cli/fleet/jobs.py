@@ -14,8 +14,7 @@ from uniorch.core.data.outlines import with_outline
 from uniorch.core.errors import InputError, UniOrchError
 from uniorch.core.formats.schema import describe_problem, validate
 from uniorch.core.job import Job
-from uniorch.core.status import JobEvent, JobStatus
-from uniorch.core.worker_protocol import progress_line
+from uniorch.core.status import JobEvent, JobStatus, log_lines
 from uniorch.sdk import Client, LogLine, Saved, StepReport
 
 
@@ -71,12 +70,11 @@ def _print(line: str, stream: TextIO) -> None:
 
 def _lines(events: Iterable[JobEvent], *, tag_nodes: bool) -> Iterator[tuple[str, bool]]:
     """Each line, and whether it is the job's own output."""
-    told, several_nodes = "", False
-    for event in events:
+    several_nodes = False
+    for event, line in log_lines(events):
         if isinstance(event, LogLine):
-            yield (f"[{event.node}] " if tag_nodes or several_nodes else "") + event.text, not event.from_agent
-        elif isinstance(event, StepReport | Saved):
-            yield progress_line(event), True
-        elif (event.state != "queued" or event.reason) and told != (told := event.explanation):
-            several_nodes = len({device.rpartition("/")[0] for device in event.devices}) > 1
-            yield f"job {event.id} {told}", False
+            yield (f"[{event.node}] " if tag_nodes or several_nodes else "") + line, not event.from_agent
+        else:
+            if isinstance(event, JobStatus):
+                several_nodes = len({device.rpartition("/")[0] for device in event.devices}) > 1
+            yield line, not isinstance(event, JobStatus)

@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import shlex
+import itertools
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from uniorch.cli.output.terminal import make_console, make_table, print_json, printable
+from uniorch.cli.output.terminal import make_console, make_table, print_json, print_json_list, print_rows, printable
 from uniorch.cli.plan.text import chip_label
 from uniorch.core.formats.units import format_duration
-from uniorch.core.status import JobStatus, NodeStatus, QuotaUse
+from uniorch.core.status import JobStatus, NodeStatus, QuotaUse, title_of
 
 
-def show_jobs(jobs: Sequence[JobStatus], *, as_json: bool) -> None:
+def show_jobs(jobs: Iterator[JobStatus], *, as_json: bool) -> None:
+    """Prints them as they arrive."""
     if as_json:
-        print_json({"jobs": [asdict(job) for job in jobs]})
-    elif not jobs:
-        print("There are no jobs.")
-    else:
+        print_json_list("jobs", jobs)
+    elif first := next(jobs, None):
         headers = ("id", "name", "team", "user", "state", "step", "time", "devices or reason")
-        table = make_table(headers, map(_job_row, jobs), left_columns=len(headers))
-        for column in (0, 4):
-            table.columns[column].no_wrap = True
-        make_console().print(table)
+        print_rows(headers, map(_job_row, itertools.chain([first], jobs)))
+    else:
+        print("There are no jobs.")
 
 
 def show_why(job: JobStatus, *, as_json: bool) -> None:
@@ -76,14 +74,24 @@ def show_drained(node: NodeStatus, *, removed: bool, as_json: bool) -> None:
         print(f"node {node.name} is {'removed' if removed else node.state}")
 
 
+def show_released(name: str, node: NodeStatus, *, as_json: bool) -> None:
+    if as_json:
+        print_json(asdict(node))
+        return
+    for device in (each for each in node.devices if name in (each.id, node.name)):
+        still = f", but it is unusable: {device.problem}" if device.problem else ""
+        print(printable(f"{device.id} is not set aside any more{still}"))
+
+
 def _job_row(job: JobStatus) -> tuple[str, ...]:
     """The time is how long it has waited, or how long ago it first ran."""
-    seconds = (job.ended_at or time.time()) - (job.started_at or job.submitted_at)
+    began_at = job.started_at if job.started_at and job.state != "queued" else job.waiting_since
+    seconds = (job.ended_at or time.time()) - began_at
     nodes = Counter(device.rpartition("/")[0] for device in job.devices)
     where = ", ".join(f"{count} on {node}" for node, count in nodes.items())
     if len(nodes) > 3:
         where = f"{nodes.total()} on {len(nodes)} nodes"
-    name, step = job.name or shlex.join(job.command), f"{job.step}/{job.steps}" if job.steps else ""
+    name, step = title_of(job.name, job.command), f"{job.step}/{job.steps}" if job.steps else ""
     detail = job.error or job.reason or where
     return (
         job.id,
@@ -102,7 +110,7 @@ def _node_row(node: NodeStatus) -> tuple[str, ...]:
     holders = ", ".join(dict.fromkeys(f"{each.team} {each.job_id}".strip() for each in node.holders))
     problems = [f"{device.id}: {device.problem}" for device in node.devices if device.problem]
     reason = "; ".join(filter(None, [node.reason, *problems]))
-    return node.name, node.state, chips, f"{len(node.holders)}/{len(node.devices)}", holders, _brief(reason, 200)
+    return node.name, node.state, chips, f"{len(node.holders)}/{len(node.devices)}", holders, _brief(reason, 400)
 
 
 def _brief(text: str, characters: int) -> str:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from uniorch.cli.fleet.flags import age_seconds, bytes_of, seconds_of
 from uniorch.cli.output.signals import on_interrupt
 from uniorch.core.errors import InputError
 from uniorch.core.host.folders import state_folder
@@ -24,6 +25,7 @@ from uniorch.rpc.state import CA_VARIABLE, TOKEN_VARIABLE, StateFolder, checked_
 
 if TYPE_CHECKING:
     from uniorch.hal.inventory import Inventory
+    from uniorch.hhem.service import HeadSettings
 
 DEFAULT_PORTS = {"all": 7460, "gateway": 7460, "hhem": 7461, "tccl": 7462, "hal": 7463}
 
@@ -49,6 +51,13 @@ class Serving:
     filters: Path | None
     page: str | None
     stall_seconds: float
+    log_limit: str
+    keep_logs: str | None
+    keep_jobs: str | None
+    keep_uploads: str | None
+    file_timeout: str
+    plan_timeout: str
+    plan_memory: str
 
     def run(self) -> None:
         for address in filter(None, (self.listen, self.head, self.hhem, self.tccl, self.page)):
@@ -114,9 +123,9 @@ class Serving:
 
             plugins = Plugins.installed()
             return serve_hal(state, listen, self._own_node(plugins), plugins, self._pythons())
-        from uniorch.hhem.servicer import HeadSettings, serve_hhem
+        from uniorch.hhem.service import serve_hhem
 
-        settings = HeadSettings(self.policy, self.teams)
+        settings = self._head_settings()
         if self.service == "hhem":
             return serve_hhem(state, listen, Plugins.installed(), settings)
         from uniorch.cli.embedded import LocalFleet, all_services
@@ -126,6 +135,27 @@ class Serving:
         )
         return all_services(
             state, fleet, settings, listen, self.stall_seconds, self._pythons(), self.filters, self.page
+        )
+
+    def _head_settings(self) -> HeadSettings:
+        from uniorch.hhem.errands import LEAST_MEMORY_BYTES, Bounds
+        from uniorch.hhem.service import HeadSettings
+        from uniorch.hhem.state.event_log import LEAST_LIMIT_BYTES
+        from uniorch.hhem.upkeep import Retention
+
+        bounds = Bounds(
+            seconds_of("--file-timeout", self.file_timeout),
+            seconds_of("--plan-timeout", self.plan_timeout),
+            bytes_of("--plan-memory", self.plan_memory, LEAST_MEMORY_BYTES),
+        )
+        retention = Retention(
+            age_seconds("--keep-logs", self.keep_logs),
+            age_seconds("--keep-jobs", self.keep_jobs),
+            age_seconds("--keep-uploads", self.keep_uploads),
+        )
+        log_limit_bytes = bytes_of("--log-limit", self.log_limit, LEAST_LIMIT_BYTES)
+        return HeadSettings(
+            self.policy, self.teams, bounds=bounds, retention=retention, log_limit_bytes=log_limit_bytes
         )
 
     def _pythons(self) -> dict[str, str]:

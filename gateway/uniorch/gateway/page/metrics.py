@@ -12,22 +12,29 @@ from typing import Any
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from uniorch.core.errors import UnavailableError
+from uniorch.core.errors import UnavailableError, UniOrchError
 from uniorch.gateway.counts import BUCKET_SECONDS
 from uniorch.gateway.page.reader import Reader
 from uniorch.gateway.page.views import state_of, vendor_of
 from uniorch.gateway.proxy import Proxy
+from uniorch.rpc.vitals import Vitals
 
 # Each costs a call.
 MAX_JOBS_WITH_CURVES = 100
+PROBLEM_KINDS = ("task", "scheduler", "database", "disk")
 
 
-async def exposition(proxy: Proxy, reader: Reader) -> bytes:
+async def exposition(proxy: Proxy, vitals: Vitals, reader: Reader) -> bytes:
     """Jobs are those that the token may see. While HHEM is down, the gateway's own figures still come."""
     reader.caller()
     families = [*_gateway(proxy), *ProcessCollector(registry=None).collect()]
     fleet: Iterable[Metric] = ()
+    problems = Counter({(service, kind): 0 for service in ("gateway", "hhem") for kind in PROBLEM_KINDS})
+    problems.update(("gateway", each.kind) for each in vitals.problems())
     try:
+        health = await reader.get("GetHealth")
+        problems.update(("hhem", each.kind) for each in health.problems)
+        families.append(_gauge("state_free_bytes", "The free space of the head's disk.", "", {(): health.free_bytes}))
         nodes, quotas = await reader.listed("ListNodes"), await reader.listed("ListQuotas")
         jobs = await reader.listed("ListJobs", unfinished_only=True)
         training = [job for job in jobs if job.step and job.devices][:MAX_JOBS_WITH_CURVES]
@@ -35,9 +42,12 @@ async def exposition(proxy: Proxy, reader: Reader) -> bytes:
             (job, await reader.get("SampleSteps", job_id=job.id, count=1, with_newest_ranks=True)) for job in training
         ]
         fleet = _fleet(nodes, quotas, jobs, {(job.id, job.team): each.steps[-1] for job, each in sampled if each.steps})
-    except UnavailableError:
-        pass
+    except UniOrchError as error:
+        if not (isinstance(error, UnavailableError) or problems["hhem", "database"]):
+            raise
     families.append(_gauge("hhem_up", "Whether HHEM answered.", "", {(): bool(fleet)}))
+    families.append(_gauge("problems", "What 'uniorch health' finds wrong.", "service kind", problems))
+    families.append(_gauge("healthy", "Whether it finds nothing.", "", {(): bool(fleet) and not problems.total()}))
     collector: Any = SimpleNamespace(collect=lambda: [*families, *fleet])
     return await asyncio.to_thread(generate_latest, collector)
 

@@ -35,9 +35,9 @@ class Reader:
     async def listed(self, method: str, **fields: Any) -> list[Any]:
         return await every_page(lambda request: self._send(ROUTES[method], request), ROUTES[method], **fields)
 
-    async def past_events(self, job_id: str, after_sequence: int) -> AsyncGenerator[Any, None]:
+    async def past_events(self, job_id: str, **fields: int) -> AsyncGenerator[Any, None]:
         route = ROUTES["WatchJob"]
-        request = route.request_type(job_id=job_id, after_sequence=after_sequence, past_only=True)
+        request = route.request_type(job_id=job_id, past_only=True, **fields)
         with calling("HHEM"):
             async with aclosing(self._proxy.stream(self._call(route, request.SerializeToString()))) as responses:
                 async for response in responses:

@@ -8,7 +8,7 @@ import logging
 import os
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,14 @@ from typing import Any
 from aiohttp import web
 
 from uniorch.core import errors
-from uniorch.gateway.page import metrics, views
+from uniorch.gateway.page import logs, metrics, views
 from uniorch.gateway.page.reader import Reader
 from uniorch.gateway.page.sessions import SESSION_SECONDS, Sessions
 from uniorch.gateway.proxy import Proxy
 from uniorch.rpc.channels import join_address, split_address
 from uniorch.rpc.server import required_identity
 from uniorch.rpc.state import StateFolder
+from uniorch.rpc.vitals import Vitals
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -54,8 +55,8 @@ log = logging.getLogger(__name__)
 
 
 class Page:
-    def __init__(self, proxy: Proxy) -> None:
-        self._proxy, self._sessions = proxy, Sessions()
+    def __init__(self, proxy: Proxy, vitals: Vitals) -> None:
+        self._proxy, self._vitals, self._sessions = proxy, vitals, Sessions()
 
     def application(self) -> web.Application:
         application = web.Application(middlewares=[_explain])
@@ -71,6 +72,8 @@ class Page:
                 *(web.get(f"/api/{name}", partial(self._view, name)) for name in ("nodes", "links", "jobs")),
                 web.get("/api/job", self._job),
                 web.get("/api/log", self._log),
+                web.get("/api/whole-log", self._whole_log),
+                web.get("/api/health", self._health),
                 web.get("/metrics", self._metrics),
             ]
         )
@@ -113,10 +116,29 @@ class Page:
         after = request.query.get("after", "0")
         if not (after.isascii() and after.isdigit()) or len(after) > 18:
             raise errors.InputError("after: should be a number from the previous answer")
-        return await _json(await views.log(self._reader(request), request.query.get("id", ""), int(after)))
+        return await _json(await logs.newest(self._reader(request), request.query.get("id", ""), int(after)))
+
+    async def _whole_log(self, request: web.Request) -> web.StreamResponse:
+        reader, job_id = self._reader(request), request.query.get("id", "")
+        await reader.get("GetJob", job_id=job_id)  # While an error can still be the answer.
+        await (response := web.StreamResponse(headers={"Content-Type": "text/plain; charset=utf-8"})).prepare(request)
+        async with aclosing(logs.whole(reader, job_id)) as parts:
+            async for text in parts:
+                await response.write(text.encode())
+        return response
+
+    async def _health(self, request: web.Request) -> web.Response:
+        reader = self._reader(request)
+        problems = [each.text for each in (await reader.get("GetHealth")).problems]
+        own = [each.text for each in self._vitals.problems() if each.kind != "disk"]  # That is the head's too.
+        if reader.caller().is_admin:
+            problems += [f"in the gateway, {text}" for text in own]
+        elif own:
+            problems.append("a background task of the gateway has failed, and was started again")
+        return await _json({"problems": problems})
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        body = await metrics.exposition(self._proxy, self._reader(request))
+        body = await metrics.exposition(self._proxy, self._vitals, self._reader(request))
         return _compressed(body, "text/plain; version=0.0.4; charset=utf-8")
 
 
@@ -165,13 +187,13 @@ async def _explain(
 
 
 @asynccontextmanager
-async def serve_page(state: StateFolder, listen: str, proxy: Proxy) -> AsyncIterator[str]:
+async def serve_page(state: StateFolder, listen: str, proxy: Proxy, vitals: Vitals) -> AsyncIterator[str]:
     """Yields the page's URL."""
     host, port = split_address(listen)
     host = "127.0.0.1" if host == "localhost" else host
     tls = _tls(state) if required_identity(state, listen) else None
     runner = web.AppRunner(
-        Page(proxy).application(),
+        Page(proxy, vitals).application(),
         access_log=None,
         logger=_SILENT,
         handler_cancellation=True,

@@ -5,22 +5,20 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections import deque
-from contextlib import aclosing
 from typing import Any
 
+from uniorch.core.status import Interruption, title_of
+from uniorch.core.worker_protocol import RankTiming
 from uniorch.gateway.page.reader import Reader
-from uniorch.rpc.convert import to_dict
+from uniorch.rpc.convert import from_message, to_dict
 from uniorch.rpc.paging import MAX_PAGE_SIZE
 
 CURVE_POINTS = 300
-LOG_LINES = 200
-LOG_LINE_CHARACTERS = 2000
-LOG_SECONDS = 1.0
+TITLE_CHARACTERS = 200
 
 _VENDORS = {"nvidia": "NVIDIA", "ascend": "Huawei Ascend", "rocm": "AMD", "cpu": "CPU"}
-_JOB_FIELDS = ("id", "name", "team", "user", "priority", "reason", "step", "steps")
-_JOB_TIMES = ("submitted_at", "started_at", "ended_at")
+_JOB_FIELDS = ("id", "team", "user", "priority", "reason", "step", "steps")
+_JOB_TIMES = ("submitted_at", "queued_at", "started_at", "ended_at")
 
 
 def vendor_of(device: Any) -> str:
@@ -55,33 +53,8 @@ async def jobs(reader: Reader) -> dict[str, Any]:
 
 async def job(reader: Reader, job_id: str) -> dict[str, Any]:
     status = await reader.get("GetJob", job_id=job_id)
-    sampled = await reader.get("SampleSteps", job_id=job_id, count=CURVE_POINTS)
-    curve = [
-        {
-            "step": each.step,
-            "loss": _finite(each.loss),
-            "eval_loss": _finite(each.eval_loss) if each.HasField("eval_loss") else None,
-            "measured": _finite(each.step_seconds),
-            "predicted": _finite(each.predicted_step_seconds) or None,
-        }
-        for each in sampled.steps
-    ]
-    samples = list(sampled.steps[-1].samples) if sampled.steps else []
-    return {**await asyncio.to_thread(_details, status), "curve": curve, "samples": samples, "now": time.time()}
-
-
-async def log(reader: Reader, job_id: str, after_sequence: int) -> dict[str, Any]:
-    """The last lines of as much as can be read quickly. If there is ``more``, the script asks again."""
-    lines: deque[tuple[str, str]] = deque(maxlen=LOG_LINES)
-    until, more = time.monotonic() + LOG_SECONDS, False
-    async with aclosing(reader.past_events(job_id, after_sequence)) as responses:
-        async for response in responses:
-            logged = (each.log for each in response.events if each.HasField("log"))
-            lines.extend((each.node, each.text[:LOG_LINE_CHARACTERS]) for each in logged)
-            after_sequence = response.last_sequence
-            if more := time.monotonic() > until:
-                break
-    return {"lines": list(lines), "keep": LOG_LINES, "after": after_sequence, "more": more}
+    sampled = await reader.get("SampleSteps", job_id=job_id, count=CURVE_POINTS, with_newest_ranks=True)
+    return await asyncio.to_thread(lambda: {**_details(status), **_progress(status, sampled), "now": time.time()})
 
 
 def _node(node: Any) -> dict[str, Any]:
@@ -107,6 +80,7 @@ def _device(device: Any, holder: Any) -> dict[str, Any]:
 
 def _job(status: Any) -> dict[str, Any]:
     fields = {name: getattr(status, name) for name in (*_JOB_FIELDS, *_JOB_TIMES)}
+    fields["name"] = title_of(status.name, status.command)[:TITLE_CHARACTERS] or status.id
     return {**fields, "state": state_of(status), "device_count": len(status.devices)}
 
 
@@ -117,12 +91,60 @@ def _details(status: Any) -> dict[str, Any]:
         **{name: list(getattr(status, name)) for name in ("devices", "command", "failures")},
         "exit_status": status.exit_status if status.HasField("exit_status") else None,
         "chips": {each.id: f"{each.chip}, emulated" if each.emulated else each.chip for each in status.plan.devices},
+        "goodput": status.goodput if status.HasField("goodput") else None,
+        "lost_seconds": status.lost_seconds,
+        "interruptions": [_interruption(from_message(each, Interruption)) for each in status.interruptions],
         "left_out": [[each.device, each.reason] for each in status.plan.left_out],
         "replicas": [
             {"samples": each.samples, "stages": [[stage.layers, list(stage.devices)] for stage in each.stages]}
             for each in status.plan.replicas
         ],
     }
+
+
+def _interruption(each: Interruption) -> dict[str, Any]:
+    return {"at": each.began_at, "step": each.step, "cause": each.cause, "consequence": each.consequence}
+
+
+def _progress(status: Any, sampled: Any) -> dict[str, Any]:
+    curve = [
+        {
+            "step": each.step,
+            "loss": _finite(each.loss),
+            "measured": _finite(each.step_seconds),
+            "predicted": _finite(each.predicted_step_seconds) or None,
+        }
+        for each in sampled.steps
+    ]
+    evaluations = [{"step": each.step, "eval_loss": _finite(each.eval_loss)} for each in sampled.evaluations]
+    newest = sampled.steps[-1] if sampled.steps else None
+    # The newest step may be from before the plan changed.
+    fits = newest and (len(newest.samples), len(newest.ranks)) == (len(status.plan.replicas), len(status.plan.devices))
+    samples = list(newest.samples) if newest else []
+    return {
+        "curve": curve,
+        "evaluations": evaluations,
+        "samples": samples,
+        "ranks": _ranks(status, newest) if fits else [],
+    }
+
+
+def _ranks(status: Any, step: Any) -> list[dict[str, Any]]:
+    """A device's ``share`` of a step's work: its replica's of the samples, times its own of the replica's layers."""
+    timings = {
+        device.id: from_message(each, RankTiming) for device, each in zip(status.plan.devices, step.ranks, strict=True)
+    }
+    rows = []
+    for replica, samples in zip(status.plan.replicas, step.samples, strict=True):
+        layers = sum(stage.layers for stage in replica.stages)
+        for stage in replica.stages:
+            share = samples / sum(step.samples) * (stage.layers / layers if layers else 1) / len(stage.devices)
+            for device in stage.devices:
+                timing = timings[device]
+                waiting = timing.waiting_seconds(step.step_seconds) / step.step_seconds if step.step_seconds else 0.0
+                mfu = {"mfu": timing.mfu and _finite(timing.mfu), "mfu_source": timing.mfu_source}
+                rows.append({"device": device, "share": share, "waiting": _finite(waiting), **mfu})
+    return rows
 
 
 def _finite(value: float) -> float | None:

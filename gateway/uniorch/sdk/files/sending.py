@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from uniorch.core.data.cache import file_digest
+from uniorch.core.data.files import check_data_exists
 from uniorch.core.errors import InputError, LimitError, NotFoundError, PermissionDeniedError, UniOrchError
 from uniorch.core.formats.files import explained
 from uniorch.core.formats.run_folder import LOCK, OutputFolder
@@ -51,6 +52,8 @@ def submit(link: Link, job: Job, request: hhem_pb2.SubmitJobRequest) -> hhem_pb2
     if kept and kept.request_id == request.request_id:
         with suppress(NotFoundError):
             return link.call("GetJob", hhem_pb2.GetJobRequest(job_id=kept.job_id))
+    if not request.resume:
+        check_data_exists(job, elsewhere=True)
     for is_last_try in (False, False, True):
         request.job.ClearField("files")
         try:

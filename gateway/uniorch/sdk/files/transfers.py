@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from uniorch.core.errors import InputError, NotFoundError
@@ -10,6 +10,7 @@ from uniorch.core.formats.files import explained
 from uniorch.core.formats.run_folder import LOCK, OutputFolder
 from uniorch.core.job import Job
 from uniorch.core.status import JobStatus
+from uniorch.sdk.arguments import path_of, request_of
 from uniorch.sdk.calls import SUBMIT_PATIENCE_SECONDS, WATCH_PATIENCE_SECONDS, sends_files
 from uniorch.sdk.files.fetching import Follower, fetch
 from uniorch.sdk.files.kept import KeptRun, remember_way
@@ -34,12 +35,16 @@ class Transfers:
             return True
         return not self.sending
 
+    def unless_forgotten(self) -> AbstractContextManager[None]:
+        """Around a request without an offer of its own. If the head has forgotten the earlier one, another is due."""
+        return suppress(NotFoundError) if self.sending else nullcontext()
+
     def follower(self) -> Follower:
         return Follower(self.link(WATCH_PATIENCE_SECONDS), Link(self.connection, 0, None))
 
 
 def fetch_run(link: Link, output: str | Path, job_id: str | None, drop: bool) -> JobStatus | None:
-    folder = Path(output).expanduser().absolute()
+    folder, job_id = path_of("output", output).absolute(), request_of(pb.KeptRunRequest, job_id=job_id).job_id
     if job_id and job_id != getattr(KeptRun.of(folder), "job_id", None):
         _begin_copy(link, OutputFolder(folder), job_id)
     status = fetch(link, folder)

@@ -74,6 +74,17 @@ def check_data_exists(job: Job, *, elsewhere: bool = False) -> None:
                     raise InputError(f"{source.path}: holds no data; add text or rows")
 
 
+def is_there(path: str) -> bool:
+    """Whether a path or a glob names anything. One that may not be looked at is given the benefit of the doubt."""
+    try:
+        Path(path).stat()
+    except PermissionError:
+        pass
+    except OSError:
+        return any(glob.iglob(path, recursive=True))  # noqa: PTH207 (the pattern is absolute)
+    return True
+
+
 def named_paths(job: Job) -> Iterator[tuple[str, str]]:
     """Each path that the job's data and template may be read from, with the field that names it."""
     if job.chat_template:

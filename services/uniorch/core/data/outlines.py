@@ -18,13 +18,12 @@ from uniorch.core.data.subprocess_call import run_module
 from uniorch.core.family import model_families
 from uniorch.core.formats.files import write_text
 from uniorch.core.formats.hub import read_config
-from uniorch.core.formats.outline import MAX_LAYERS, Finding
+from uniorch.core.formats.outline import Finding
 from uniorch.core.host.folders import cache_folder
 from uniorch.core.host.plugin_loader import ENTRY_POINT_GROUP, Plugins
 from uniorch.core.job import MAX_OUTLINE_CHARACTERS, Job
 
 PACKAGES = ("torch", "transformers", "peft")
-LAYER_KEYS = ("num_hidden_layers", "n_layer", "num_layers", "n_layers")
 
 _FINDING = TypeAdapter(Finding)
 # Each such process holds a copy of torch, and the jobs of a sweep all ask for the same outline.
@@ -60,18 +59,9 @@ def with_outline(job: Job) -> Job:
     config = read_config(job)
     if config["model_type"] in model_families(Plugins.installed()):
         return job
-    check_depth(job, config)
     finding = find_outline(job, config)
     text = as_text(finding)
     return job.model_copy(update={"outline": text}) if finding.asked and len(text) <= MAX_OUTLINE_CHARACTERS else job
-
-
-def check_depth(job: Job, config: Mapping[str, Any]) -> None:
-    """Before anything is built for each layer."""
-    for level in (config, config.get("text_config")):
-        for layers in map(level.get, LAYER_KEYS) if isinstance(level, Mapping) else ():
-            if type(layers) is int and layers > MAX_LAYERS:
-                raise job.error("model", f"{layers:,} layers exceed the limit of {MAX_LAYERS:,}; check its config.json")
 
 
 def as_text(finding: Finding) -> str:

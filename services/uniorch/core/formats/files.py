@@ -56,6 +56,8 @@ def read_json(path: Path, limit_bytes: int = 64 * MAX_DOCUMENT_BYTES) -> dict[st
         document = json.loads(read_text(path, limit_bytes))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}:{error.lineno}: not valid JSON ({error.msg}); mend or restore the file") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path}: is nested too deeply, or has a number that is too long; mend it") from None
     if not isinstance(document, dict):
         raise InputError(f"{path}: expected a JSON object; is this the right file?")
     return document
@@ -89,9 +91,11 @@ def _parse(path: Path, text: str) -> Any:
         pass
     try:
         documents = [each for each in YAML(typ="safe", pure=True).load_all(text) if each is not None]
-    except (YAMLError, RecursionError, ValueError, TypeError) as error:
+    except (YAMLError, RecursionError, ValueError, TypeError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        if isinstance(error, RecursionError):
+            problem = "it is nested too deeply"
         remedy = "indent with spaces, not tabs" if "\\t" in problem else "check the indentation, quotes and brackets"
         if "'`'" in problem:
             remedy = "remove the ``` lines around the text"
@@ -119,7 +123,7 @@ def _check_size(path: Path, document: Any) -> None:
 def _line_of(text: str, location: Location) -> int | None:
     try:
         node = YAML(typ="safe", pure=True).compose(text)
-    except YAMLError:
+    except (YAMLError, RecursionError):
         return None
     line = None
     for part in location:

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from uniorch.core.errors import InputError
-from uniorch.core.formats.files import read_json
+from uniorch.core.formats.config_limits import MAX_CONFIG_BYTES, check_config
+from uniorch.core.formats.files import explained, read_json
 from uniorch.core.formats.model_folder import (
     CONFIG,
     INDEX_SUFFIX,
@@ -42,7 +43,8 @@ def read_config(job: Job, commits: Commits | None = None) -> dict[str, Any]:
     """The model's config.json. Nothing else is downloaded."""
     assert job.model is not None
     if Path(job.model).is_absolute():
-        path = _checked_folder(job) / CONFIG
+        with explained(Path(job.model)):
+            path = _checked_folder(job) / CONFIG
     elif relayed := _relayed(job.model, (commits or {}).get(job.model)):
         path = relayed / CONFIG
     else:
@@ -52,7 +54,8 @@ def read_config(job: Job, commits: Commits | None = None) -> dict[str, Any]:
             commit = (commits or {}).get(job.model)
             cached = try_to_load_from_cache(job.model, CONFIG, revision=commit)
             path = Path(cached if isinstance(cached, str) else hf_hub_download(job.model, CONFIG, revision=commit))
-    config = read_json(path)
+    config = read_json(path, MAX_CONFIG_BYTES)
+    check_config(job, config)
     if not isinstance(config.get("model_type"), str):
         raise job.error("model", f'{path} has no "model_type"; add one, such as "llama"')
     return config

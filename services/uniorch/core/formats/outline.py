@@ -141,6 +141,7 @@ class Finding:
 
     ``subject`` is a digest of the config and the LoRA targets that it is for. ``has_layers`` is false for a model that
     is known not to be one stack of layers, and ``asked`` where there was no transformers to ask.
+    ``unknown_to`` is the release of transformers that was asked, if it does not know the model's type.
     """
 
     subject: Words
@@ -148,6 +149,7 @@ class Finding:
     why_not: Words = ""
     has_layers: bool = True
     asked: bool = True
+    unknown_to: Words = ""
 
 
 def kinds_and_layers(parts: Sequence[Part]) -> tuple[tuple[Part, ...], tuple[int, ...]]:

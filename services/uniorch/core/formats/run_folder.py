@@ -20,6 +20,7 @@ from uniorch.core.formats.files import read_json, write_in_place, write_json
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 STATUS = "status.json"
+MAX_STATUS_BYTES = 8 << 20
 
 _CHECKPOINT = re.compile(r"step-(\d+)")
 _HOLDER = re.compile(r"\.uniorch-attempt-(\d+)-([0-9a-z]+)-(.*)")
@@ -169,7 +170,7 @@ class OutputFolder:
 
     def read_status(self) -> dict[str, Any]:
         with suppress(OSError, InputError):
-            return read_json(self.status) if self.status.is_file() else {}
+            return read_json(self.status, MAX_STATUS_BYTES) if self.status.is_file() else {}
         return {}
 
     def write_status(self, status: dict[str, Any]) -> None:

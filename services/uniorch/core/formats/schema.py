@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, TypeVar, get_args
@@ -13,6 +14,18 @@ from uniorch.core.errors import InputError, suggest
 Location = tuple[str | int, ...]
 # Pydantic names the branch of a union in an error's location. Tags start with this, so they can be left out.
 UNION_TAG = "form:"
+
+_TOO_DEEP = "is nested too deeply; flatten it"
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 80
+
+
+def shown(value: Any) -> str:
+    """A value of any size or depth, for a message."""
+    try:
+        return _BRIEF.repr(value)[:80]
+    except ValueError:  # Python refuses to spell a number of thousands of digits.
+        return "a huge number"
 
 
 def normalise_key(key: Any) -> str:
@@ -82,18 +95,22 @@ def validate(model: type[SettingsT], data: Any, fail: Callable[[Location, str], 
     except ValidationError as error:
         # A misspelt key also shows as a missing one; the misspelling is the more useful message.
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    except RecursionError:
+        raise fail((), _TOO_DEEP) from None
     location = tuple(part for part in first["loc"] if not str(part).startswith(UNION_TAG))
     if first["type"] == "extra_forbidden":
         problem = f"unknown key; {suggest(str(location[-1]), _known_keys(model, location[:-1]))}"
     elif first["type"] == "missing":
         problem = "is missing; add it"
+    elif first["type"] == "recursion_loop":
+        location, problem = location[:2], _TOO_DEEP
     elif first["type"] == "value_error":
         problem = str(first["ctx"]["error"])
     else:
         wanted = {"model_type": "should hold 'key: value' entries", "tuple_type": "should be a list"}.get(
             first["type"], first["msg"].replace("Input should", "should").replace("Tuple should", "should")
         )
-        problem = f"{wanted.split(', unable to')[0].split(' after validation')[0]}, found {first['input']!r:.80}"
+        problem = f"{wanted.split(', unable to')[0].split(' after validation')[0]}, found {shown(first['input'])}"
     raise fail(location, problem)
 
 

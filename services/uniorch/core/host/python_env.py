@@ -62,7 +62,7 @@ class Environment:
             if version is None:
                 return f"has no {name}; in UniOrch's folder, run with that Python: pip install '.[train]'"
             least = OLDEST_TORCH if name == "torch" else _oldest(name, wanted_by="uniorch")
-            if _numbers(version) < _numbers(least):
+            if release_of(version) < release_of(least):
                 remedy = "install its vendor's newer build" if name == "torch" else "upgrade it"
                 return f"has {name} {version}, but UniOrch needs {least} or newer; {remedy}"
         return self._transformers_too_new() if "transformers" in needed and "torch" in self.packages else ""
@@ -70,9 +70,9 @@ class Environment:
     def _transformers_too_new(self) -> str:
         """It declares its oldest torch only in an extra, so pip installs it beside any."""
         torch, transformers = self.packages["torch"].partition("+")[0], self.packages["transformers"]
-        if _numbers(torch) < [2, 6] and _numbers(transformers) >= _numbers(TRANSFORMERS_BEYOND_TORCH_2_5):
+        if release_of(torch) < [2, 6] and release_of(transformers) >= release_of(TRANSFORMERS_BEYOND_TORCH_2_5):
             wanted = f"'transformers<{TRANSFORMERS_BEYOND_TORCH_2_5}'"
-        elif _numbers(torch) < _numbers(self.transformers_torch):
+        elif release_of(torch) < release_of(self.transformers_torch):
             wanted = f"'transformers[torch]' torch=={torch}"
         else:
             return ""
@@ -87,7 +87,7 @@ def _oldest(name: str, *, wanted_by: str) -> str:
     return found[1] if found else ""
 
 
-def _numbers(version: str) -> list[int]:
+def release_of(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 

@@ -13,6 +13,7 @@ from uniorch.hal.attempt import Attempt
 from uniorch.hal.orders import Order
 from uniorch.hal.training.launcher import Launcher
 from uniorch.hal.training.worker import WorkerProcess
+from uniorch.rpc.tasks import spawn
 
 
 class TrainingAttempt(Attempt):
@@ -111,7 +112,7 @@ class TrainingAttempt(Attempt):
                 self.add(Failure("the job hangs: each rank waits for another; the log has the stacks", transient=True))
 
         if not self._deadlock and (stuck := [worker for worker in self._workers.values() if worker.overdue]):
-            self._deadlock = asyncio.ensure_future(report(stuck))
+            self._deadlock = spawn(report(stuck))
 
     def role_of(self, device: Device) -> str:
         return f"rank {self._ranks[device.id]}" if device.id in self._ranks else "the standby"

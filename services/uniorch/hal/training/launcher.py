@@ -17,7 +17,8 @@ from uniorch.core.worker_protocol import DESCRIPTORS_VARIABLE, DEVICE_VARIABLE, 
 from uniorch.hal.affinity import nearby_cores
 from uniorch.hal.files.relay import FileRelay
 from uniorch.hal.interpreters import Interpreters
-from uniorch.hal.inventory import DeviceLocks
+from uniorch.hal.inventory import DEVICE_WAIT_SECONDS, DeviceHeldError, DeviceLocks
+from uniorch.hal.leftovers import MARK_VARIABLE
 from uniorch.hal.orders import Order
 from uniorch.hal.overlays import worker_environment
 from uniorch.hal.processes import ProcessTree
@@ -38,11 +39,12 @@ class Launcher:
     locks: DeviceLocks
     busy: asyncio.Lock
     relay: FileRelay | None
+    mark: str
 
     async def launch(
         self, tree: ProcessTree, order: Order, device: Device, descriptors: Sequence[int], say: Callable[[str], None]
     ) -> None:
-        """The worker inherits ``descriptors``. Waiting for the device is no failure, however long it takes."""
+        """The worker inherits ``descriptors``."""
         assert isinstance(order.work, Assignment)
         own, backends = {each.id: each for each in self.devices()}, self.interpreters.backends
         device, account = own[device.id], order.account()
@@ -57,13 +59,14 @@ class Launcher:
             "OMP_NUM_THREADS": "1",
             **(worker_environment(order.own_address) if order.namespace else {}),
             **backends[device.backend].worker_environment(alike if device in alike else [device]),
+            MARK_VARIABLE: self.mark,
             DEVICE_VARIABLE: json.dumps(asdict(device)),
             DESCRIPTORS_VARIABLE: " ".join(map(str, descriptors)),
         }
         if not (lock := await self.locks.take(device, QUIET_WAIT_SECONDS)):
             say(f"waiting for {device.id}, which earlier processes still hold")
-            while not (lock := await self.locks.take(device, QUIET_WAIT_SECONDS)):
-                pass
+            if not (lock := await self.locks.take(device, DEVICE_WAIT_SECONDS - QUIET_WAIT_SECONDS)):
+                raise DeviceHeldError(device.id)
         with lock:
             await tree.start(
                 [self.interpreters.python(device), "-u", "-m", WORKER_MODULE],

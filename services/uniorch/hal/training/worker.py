@@ -25,13 +25,14 @@ from uniorch.core.worker_protocol import (
     StandbyReady,
     explain_exit,
 )
-from uniorch.hal.attempt import Event
+from uniorch.hal.attempt import Event, as_reported
+from uniorch.hal.inventory import DeviceHeldError
 from uniorch.hal.orders import Order
 from uniorch.hal.processes import ProcessTree
 from uniorch.hal.training.hangs import HangRule
 from uniorch.hal.training.launcher import Launcher
 from uniorch.hal.training.watch import Watch
-from uniorch.rpc.tasks import in_background
+from uniorch.rpc.tasks import in_background, spawn
 
 # How long a worker gets to print its stacks.
 STACK_SECONDS = 1.0
@@ -78,7 +79,7 @@ class WorkerProcess:
         self._launch = asyncio.ensure_future(
             launcher.launch(self.tree, attempt.order, device, descriptors, lambda text: self.attempts[-1].say(text))
         )
-        self._life = asyncio.ensure_future(self._live())
+        self._life = spawn(self._live())
 
     @property
     def overdue(self) -> bool:
@@ -158,6 +159,8 @@ class WorkerProcess:
             self.attempts[-1].on_end(self, status, failure and replace(failure, device=self.device.id))
 
     def _launch_failure(self, error: BaseException) -> Failure:
+        if isinstance(error, DeviceHeldError):
+            return error.failure
         if not isinstance(error, UniOrchError | OSError):
             log.error("a worker could not start through a fault in the agent", exc_info=error)
         message = str(error) if isinstance(error, UniOrchError) else f"{self.device.id}: cannot start: {error}"
@@ -188,8 +191,8 @@ class WorkerProcess:
         elif isinstance(message, Joined):
             self._join(message.attempt)
         elif isinstance(message, Failure):
-            self._last_report = self.attempts[0], message
-            self.attempts[0].add(replace(message, device=self.device.id))
+            self._last_report = self.attempts[0], (failure := as_reported(message, self.device.id))
+            self.attempts[0].add(failure)
         elif isinstance(message, Report):
             self.attempts[0].add(message)
         elif self._dropped:

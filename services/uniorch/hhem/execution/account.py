@@ -9,10 +9,11 @@ from typing import Any
 from uniorch.core.plan import Plan
 from uniorch.core.status import Interruption, LogLine
 from uniorch.core.worker_protocol import StepReport, Training
-from uniorch.hhem.state.jobs import MAX_KEPT_FAILURES, Entry, Jobs
+from uniorch.hhem.state.entry import MAX_KEPT_FAILURES, Entry
+from uniorch.hhem.state.event_log import HEAD
+from uniorch.hhem.state.jobs import Jobs
+from uniorch.hhem.state.usage import Span
 
-# The log names this as the node of the head's own lines.
-HEAD = "head"
 _SOURCES = {
     "peers": "went on from its workers' memory after step {step}",
     "checkpoint": "went back to the checkpoint of step {step}",
@@ -67,6 +68,8 @@ class Account:
         self._replace_last(action=action, seconds=seconds, repeated_steps=repeated, in_place=in_place)
         lost_seconds = seconds + repeated * (entry.step_seconds or plan.step_seconds)
         entry.note(lost_seconds=entry.status.lost_seconds + lost_seconds)
+        if not begun.planned:
+            entry.spans.append(Span("fault", time.time() - lost_seconds, time.time()))
         say(self._jobs, entry, f"the job {entry.status.interruptions[-1].consequence}")
 
     @property

@@ -10,7 +10,7 @@ from uniorch.core.errors import NotFoundError, UnavailableError
 from uniorch.core.status import LogLine
 from uniorch.core.worker_protocol import Saved, StepReport
 from uniorch.hhem.execution.wiring import Wiring
-from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.state.entry import Entry
 from uniorch.rpc.convert import event_from_message
 from uniorch.v1 import hal_pb2
 

@@ -10,7 +10,7 @@ from uniorch.core.cluster import Device
 from uniorch.core.errors import LimitError, UnavailableError, UniOrchError
 from uniorch.core.host.network import LOOPBACK
 from uniorch.hhem.execution.wiring import Wiring, retry_while
-from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.state.entry import Entry
 from uniorch.rpc.channels import SLOW_CALL_SECONDS
 from uniorch.rpc.convert import to_message
 from uniorch.rpc.uploads import chunk_of
@@ -66,7 +66,7 @@ class Launcher:
             self._prepared = True
 
     async def start_on(self, node: str, crew: Crew) -> None:
-        """Rank 0's node goes first, since it chooses the port. Waiting for a device is no failure."""
+        """Rank 0's node goes first, since it chooses the port. An older agent says that it waits for a device."""
         if node not in self._addresses:
             self._addresses[node] = (await self._addresses_of([*self._nodes, node]))[node]
         request = to_message({**vars(crew), "own_address": self._addresses[node]}, hal_pb2.StartWorkersRequest)

@@ -17,7 +17,7 @@ from uniorch.hhem.cost.batch_split import split_samples
 from uniorch.hhem.execution.run import Run
 from uniorch.hhem.execution.supervisor import Supervisor
 from uniorch.hhem.execution.wiring import Outcome, Wiring
-from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.state.entry import Entry
 from uniorch.hhem.state.transitions import JobState
 
 
@@ -34,6 +34,7 @@ class LocalSgdRun(Run):
 
     async def run(self) -> Outcome:
         entry, planned = self.entry, self._job
+        await self._read_files()
         plans = await self._plan_copies()
         if not entry.at_checkpoint:
             fastest = min(plans, key=lambda plan: plan.step_seconds)
@@ -46,7 +47,7 @@ class LocalSgdRun(Run):
                 entry.slowdown = seconds / plans[node].step_seconds
         entry.at_checkpoint = False
         copies = self._copies(plans)
-        self._next_attempt(None)
+        await self._store_attempt(None)
         outcomes = await asyncio.gather(*itertools.starmap(self._train, copies))
         if not all(outcome.complete for outcome in outcomes):
             return Outcome(next((outcome.failure for outcome in outcomes if outcome.failure), None))
@@ -77,7 +78,7 @@ class LocalSgdRun(Run):
             elif isinstance(event, StepReport) and not event.traced:
                 self.entry.slowdown = event.step_seconds / plan.step_seconds
 
-        self._next_attempt(None)
+        await self._store_attempt(None)
         return await self._run_workers(plan, note)
 
     def _copies(self, plans: list[Plan]) -> list[tuple[Plan, Fork]]:

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from uniorch.core.cluster import Device, Node
 from uniorch.core.errors import InputError, UnavailableError, UniOrchError
 from uniorch.core.job import Job
 from uniorch.core.plan import Plan
-from uniorch.hhem.cost.builder import narrowed
+from uniorch.hhem.cost.builder import JobFacts, narrowed
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.execution.wiring import Wiring, retry_while
 from uniorch.hhem.planning.planner import plan_job
 from uniorch.hhem.planning.resize import plan_for_survivors
-from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.state.entry import Entry
 from uniorch.tccl.topology import LinkSpeed
 
 # For each trained parameter: its master weight and two moments.
 STATE_BYTES = 12
+
+T = TypeVar("T")
 
 
 class PlanningError(UniOrchError):
@@ -27,20 +29,12 @@ class PlanningError(UniOrchError):
 
 
 class Planned(NamedTuple):
-    """A plan, the cost model that it was made with, and the ``reason`` to move to it."""
+    """A plan, its cost model, and the ``reason`` to move to it, perhaps ``by_checkpoint``."""
 
     plan: Plan
     cost: CostModel
     reason: str = ""
-
-    async def within(self, devices: Collection[str]) -> Planned | None:
-        """The plan less its other devices, found without a search. None if the rest cannot hold the model."""
-        if not (lost := self.plan.ranks.keys() - devices):
-            return self
-        if len(lost) == len(self.plan.devices):
-            return None
-        plan = await asyncio.to_thread(plan_for_survivors, self.cost, self.plan, lost)
-        return Planned(plan, self.cost) if plan else None
+    by_checkpoint: bool = False
 
 
 def node_of(device: str) -> str:
@@ -90,12 +84,35 @@ class Plans:
         job = self.job
         if job.recovery == "peers" and self._entry.status.started_at and sum(len(node.devices) for node in nodes) == 1:
             job = job.model_copy(update={"recovery": "auto"})  # A job that has begun goes on with one device.
-        return await self._wiring.cost_models.cost(job, nodes, links)
+        return self._wiring.cost_models.cost(job, await self.facts(), nodes, links)
+
+    async def facts(self) -> JobFacts:
+        """A head that has adopted the job has yet to read them."""
+        entry = self._entry
+        if entry.facts is None:
+            entry.facts = await self._wiring.facts.read(entry.status.team, self.job)
+        return entry.facts
+
+    async def read_again(self) -> JobFacts:
+        return await self._wiring.facts.read(self._entry.status.team, self.job, again=True)
+
+    async def errand(self, work: Callable[[], T]) -> T:
+        """In the job's own lane, so that no recovery waits for its team's other plans."""
+        return await self._wiring.errands.plan(self._entry.status.id, f"{self.job.source}: planning it", work)
+
+    async def within(self, planned: Planned, devices: Collection[str]) -> Planned | None:
+        """The plan less its other devices, found without a search. None if the rest cannot hold the model."""
+        if not (lost := planned.plan.ranks.keys() - devices):
+            return planned
+        if len(lost) == len(planned.plan.devices):
+            return None
+        plan = await self.errand(partial(plan_for_survivors, planned.cost, planned.plan, lost))
+        return Planned(plan, planned.cost) if plan else None
 
     async def search(self, nodes: Sequence[Node], *, patient: bool = True) -> Planned:
         cost = await self.cost(nodes, patient=patient)
         try:
-            plan = await asyncio.to_thread(plan_job, cost, compare=False)
+            plan = await self.errand(partial(plan_job, cost, compare=False))
         except InputError as error:
             raise PlanningError(str(error)) from None
         return Planned(plan, cost.with_sharding(plan.sharding))

@@ -9,7 +9,7 @@ from uniorch.hhem.cost.batch_split import split_samples
 from uniorch.hhem.cost.mirrors import estimate_plan
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.cost.uncertainty import uncertainty_of
-from uniorch.hhem.rebalance.balancer import MOVE_MIN_GAIN, MOVE_PAYBACK
+from uniorch.hhem.rebalance.moves import MOVE_MIN_GAIN, MOVE_PAYBACK
 
 
 def repriced(plan: Plan, cost: CostModel) -> Plan:

@@ -13,12 +13,14 @@ from uniorch.core.job import Job
 from uniorch.core.plan import Plan
 from uniorch.core.status import Worker
 from uniorch.core.worker_protocol import Directive
+from uniorch.hhem.errands import OverdueError
 from uniorch.hhem.execution.account import say
 from uniorch.hhem.execution.launcher import Crew
 from uniorch.hhem.execution.plans import Plans, state_bytes
 from uniorch.hhem.execution.supervisor import Supervisor
-from uniorch.hhem.execution.wiring import Outcome, Wiring
-from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.execution.wiring import Outcome, Wiring, retry_while
+from uniorch.hhem.state.database import StoreError
+from uniorch.hhem.state.entry import Entry
 from uniorch.hhem.state.transitions import JobState
 from uniorch.rpc.convert import to_message, work_fields
 from uniorch.v1 import hal_pb2
@@ -32,12 +34,14 @@ STOP_SECONDS, STOP_STEPS = 60.0, 3
 DISK_BYTES_PER_SECOND = 2e7
 # Workers that have ended get this long to deliver their last lines.
 LAST_LINES_SECONDS = 2.0
+# A job from a backup skips so many numbers, since its output shuts out any attempt below the last that wrote there.
+UNKNOWN_ATTEMPTS = 1000
 
 T = TypeVar("T")
 
 
 class StoppedError(Exception):
-    """The end of a run that was told to stop before it had any worker."""
+    """The end of a run that stops before it has had any worker."""
 
 
 class Run(ABC):
@@ -66,7 +70,10 @@ class Run(ABC):
 
     @property
     def move_seconds(self) -> float:
-        """The time of a restart. Saving and loading a checkpoint is taken to cost as much again as half a start."""
+        return self._restart_seconds()
+
+    def _restart_seconds(self) -> float:
+        """Saving and loading a checkpoint is taken to cost as much again as half a start."""
         return 1.5 * self._start_seconds or RESTART_SECONDS
 
     def expects(self, attempt: int, node: str | None) -> bool:
@@ -120,16 +127,29 @@ class Run(ABC):
     def _next_attempt(self, plan: Plan | None, crew: Crew | None = None) -> None:
         """Stored before any worker starts, so that a later head knows what to look for."""
         crew = crew or Crew()
+        unknown = UNKNOWN_ATTEMPTS if self.entry.record.restored and isinstance(self.entry.work, Job) else 0
         self._wiring.jobs.update(
             self.entry,
+            {"restored": False},
             state=JobState.STARTING,
-            attempt=self.entry.status.attempt + 1,
+            attempt=self.entry.status.attempt + unknown + 1,
             plan=plan,
             workers=(),
             in_place=crew.in_place,
             leavers=tuple(device.id for device in crew.leavers),
             standbys=tuple(device.id for device in crew.standbys),
         )
+
+    async def _store_attempt(self, plan: Plan | None, crew: Crew | None = None) -> None:
+        """Waits out a full disk."""
+
+        async def store() -> None:
+            self._next_attempt(plan, crew)
+
+        try:
+            await store()
+        except StoreError:
+            await self._unless_stopped(retry_while(self.entry, StoreError, store))
 
     def _supervisor(
         self, plan: Plan, crew: Crew, note: Callable[[object], None], part: str = "", **details: Any
@@ -164,6 +184,16 @@ class Run(ABC):
             del self._supervisors[part]
             await supervisor.close()
 
+    async def _read_files(self) -> None:
+        """They may have changed while the job waited. If they do not answer, it waits on without devices."""
+        entry = self.entry
+        if entry.facts is None or not entry.status.started_at:
+            try:
+                entry.facts = await self._unless_stopped(self._plans.read_again())
+            except OverdueError:
+                entry.facts = None
+                raise StoppedError from None
+
     async def _unless_stopped(self, work: Coroutine[Any, Any, T]) -> T:
         tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(work), asyncio.ensure_future(self._stopped.wait())]
         try:
@@ -196,7 +226,7 @@ class ScriptRun(Run):
     async def run(self) -> Outcome:
         devices: list[Device] = [device for node in self._nodes() for device in node.devices]
         if not self.adopted:
-            self._next_attempt(None)
+            await self._store_attempt(None)
         outcome = await self._run_workers(Plan((), tuple(devices)), self._note, adopt=self.adopted)
         return Outcome() if self.stopping and outcome.failure else outcome
 

@@ -18,9 +18,8 @@ from uniorch.hhem.execution.cut import blamed_links, cut_off_nodes
 from uniorch.hhem.execution.feed import Feed
 from uniorch.hhem.execution.health import ANSWER_SECONDS, Health
 from uniorch.hhem.execution.launcher import Crew, Launcher, nodes_of
-from uniorch.hhem.execution.wiring import Outcome, failure_of
-from uniorch.hhem.execution.wiring import Wiring as Wiring
-from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.execution.wiring import Outcome, Wiring, failure_of
+from uniorch.hhem.state.entry import Entry
 from uniorch.hhem.state.transitions import JobState
 from uniorch.rpc.channels import CALL_SECONDS
 from uniorch.rpc.convert import to_message
@@ -30,6 +29,8 @@ from uniorch.v1 import hal_pb2, tccl_pb2
 REPORT_SECONDS = 3.0
 # A head that lost power closed no connection, so its agents take a while to notice that there is a new one.
 ADOPT_SECONDS = 45.0
+# A fault that the agent has found itself is also one that its check will find, so that may come soon.
+FAULT_CHECK_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -212,6 +213,8 @@ class Supervisor:
         return {node for device, node in self._needed.items() if device not in self._ended}
 
     def _take(self, node: str, event: object) -> None:
+        if isinstance(event, Failure) and event.device_fault:
+            self._wiring.fleet.set_aside.put(event.device, event.message, FAULT_CHECK_SECONDS)
         if isinstance(event, Failure) and (not event.device or event.device in self._needed):
             self._fail(event)
             return

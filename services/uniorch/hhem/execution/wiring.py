@@ -9,16 +9,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from uniorch.core.errors import InputError, LimitError, NotFoundError, UnavailableError, UniOrchError
+from uniorch.core.errors import InputError, LimitError, NotFoundError, StaleAttemptError, UnavailableError, UniOrchError
 from uniorch.core.status import JobStatus
 from uniorch.core.worker_protocol import Failure
 from uniorch.hhem.cost.builder import CostModelBuilder
+from uniorch.hhem.errands import Errands
 from uniorch.hhem.fabric.service import Fabric
+from uniorch.hhem.files.facts import FactReader
+from uniorch.hhem.state.entry import Entry
 from uniorch.hhem.state.fleet import Fleet
-from uniorch.hhem.state.jobs import Entry, Jobs
+from uniorch.hhem.state.jobs import Jobs
 from uniorch.hhem.state.teams import Teams
 from uniorch.rpc.channels import Peers
 from uniorch.rpc.uploads import Uploads
+from uniorch.rpc.vitals import Vitals
 
 T = TypeVar("T")
 
@@ -36,6 +40,9 @@ class Wiring:
     teams: Teams
     uploads: Uploads
     fabric: Fabric
+    errands: Errands
+    facts: FactReader
+    vitals: Vitals
     home_of: Callable[[JobStatus], Path] = lambda status: Path(status.output)
 
 
@@ -58,7 +65,7 @@ class Outcome:
 def failure_of(error: Exception) -> Failure:
     if not isinstance(error, UniOrchError):
         log.error("a job failed through a fault in the head", exc_info=error)
-    transient = isinstance(error, UnavailableError | LimitError | NotFoundError)
+    transient = isinstance(error, UnavailableError | LimitError | NotFoundError | StaleAttemptError)
     return Failure(str(error), bad_input=isinstance(error, InputError) and not transient, transient=transient)
 
 

@@ -16,7 +16,7 @@ from uniorch.core.fabric.file import FabricFile
 from uniorch.hhem.fabric import store
 from uniorch.hhem.fabric.layout import Layout
 from uniorch.hhem.fabric.nodes import Agents, Nodes, listed, shortfall
-from uniorch.rpc.tasks import Signal
+from uniorch.rpc.tasks import Signal, spawn
 
 RECONCILE_SECONDS = 5.0
 # How long a job that is about to start waits for the routes between its nodes.
@@ -43,7 +43,7 @@ class Controller:
                 names = {*self._layout.agents, *self._layout.leaving}
                 for name in names and names & self._nodes.up():
                     if name not in repairs or repairs[name].done():
-                        repairs[name] = asyncio.ensure_future(self._repair(name))
+                        repairs[name] = spawn(self._repair(name))
                 await (asyncio.sleep(RECONCILE_SECONDS) if names else self._changed.wait())
         finally:
             for repair in repairs.values():

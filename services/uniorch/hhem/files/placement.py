@@ -14,13 +14,15 @@ from uniorch.core.errors import InputError, LimitError, NotFoundError
 from uniorch.core.formats.run_folder import LOCK
 from uniorch.core.job import Job
 from uniorch.core.transfer.inputs import input_files, input_names, sample_of, stamp_of
-from uniorch.core.transfer.names import MAX_JOB_FILES, checked_name, proof_name
+from uniorch.core.transfer.names import MAX_JOB_FILES, proof_name
+from uniorch.hhem.errands.rights import Account, account_of, acting_as
 from uniorch.hhem.files.digests import Digests, opened
-from uniorch.hhem.files.rights import Account, acting_as
-from uniorch.hhem.files.store import FileStore
 from uniorch.v1 import files_pb2 as pb
 
 FORMAT_VERSION = 1
+
+# Each process that runs errands has its own.
+_DIGESTS = Digests()
 
 
 @dataclass(frozen=True)
@@ -58,17 +60,26 @@ class Placement:
         return bool(self.home and not self.marker)
 
     def moved_to(self, output: str) -> Placement | None:
-        """For a job with the same inputs, and a new output beside this one's. None if that needs an offer."""
+        """For a job with the same inputs, and a new output beside this one's. None if that needs an offer.
+
+        It holds only while its ``first_new_folder`` does not exist.
+        """
         (parent, _, own), (other_parent, _, name) = self.output.rpartition("/"), output.rpartition("/")
         if self.is_kept or not own or parent != other_parent:
             return None
         if not self.marker:
             return replace(self, output=output)
         folder = self.marker.rpartition("/")[0]
-        if folder == self.output or os.path.lexists(f"{folder}/{output[len(folder) + 1 :].partition('/')[0]}"):
+        if folder == self.output:
             return None
         home = f"{self.home.rpartition('/')[0]}/{name}"
         return replace(self, output=output, home=home, marker=f"{folder}/{_new_marker()}")
+
+    @property
+    def first_new_folder(self) -> str:
+        """The one below the marker's, on the way to the output. Empty without a marker."""
+        folder = self.marker.rpartition("/")[0]
+        return self.marker and f"{folder}/{self.output[len(folder) + 1 :].partition('/')[0]}"
 
     @property
     def seeded_steps(self) -> list[int]:
@@ -79,19 +90,26 @@ class Placement:
         return {*self.seed.values(), *(each.sha256 for each in self.sources.values() if each.uploaded)}
 
 
-class Survey:
-    """The head's look at an offer, which blocks. ``missing`` has the size of each file that must yet be sent.
+def surveyed(offered: bytes, job: Job, team: str, unix_user: str, is_admin: bool) -> tuple[Placement, bool]:
+    """The errand of looking at an offer. Also returns whether the head must keep the run."""
+    offer = pb.OfferFilesRequest.FromString(offered)
+    survey, account = _Survey(offer, team), account_of(unix_user)
+    trusted, may_write = bool(offer.output and (is_admin or account)), bool(account or not unix_user)
+    survey.place_inputs(job, account, trusted=trusted)
+    return survey.placement, bool(offer.output) and survey.place_output(account, trusted=trusted, may_write=may_write)
 
-    The head uses a path for a team only if the caller has shown that it can read that file, or write in that folder.
+
+class _Survey:
+    """The head uses a path for a team only if the caller has shown that it can read that file, or write in that folder.
+
     Or else it is ``trusted``: the head acts as the team's Unix user, or the caller is an admin.
     """
 
-    def __init__(self, offer: pb.OfferFilesRequest, team: str, store: FileStore, digests: Digests) -> None:
+    def __init__(self, offer: pb.OfferFilesRequest, team: str) -> None:
         if sum(len(each.files) for each in offer.inputs) + len(offer.run_files) > 2 * MAX_JOB_FILES:
             raise LimitError(f"a job's inputs, and a run that is sent, may each have {MAX_JOB_FILES:,} files")
         self.placement = Placement(team, os.path.normpath(offer.output) if offer.output else "")
-        self.missing: dict[str, int] = {}
-        self._offer, self._team, self._store, self._digests = offer, team, store, digests
+        self._offer = offer
 
     def place_inputs(self, job: Job, account: Account | None, *, trusted: bool) -> None:
         """With ``trusted``, those that the caller does not see are looked for here."""
@@ -126,14 +144,6 @@ class Survey:
             self._use_output(folder, account, None if trusted else owner)
         return False
 
-    def place_run(self) -> None:
-        """A new home, which begins with the files of the run that is resumed."""
-        self.placement.home = str(self._store.runs(self._team).resolve() / self.placement.id)
-        for file in self._offer.run_files:
-            self.placement.seed[checked_name(file.name)] = file.sha256
-            if not self._store.has(self._team, file.sha256, file.bytes):
-                self.missing[file.name] = file.bytes
-
     def _use_output(self, folder: Path, account: Account | None, caller_uid: int | None = None) -> None:
         """``folder`` is the nearest that exists. If the head cannot write there, the output is left to the nodes."""
         marker = _new_marker()
@@ -150,11 +160,9 @@ class Survey:
         with suppress(OSError), acting_as(account), opened(file.path) as descriptor:
             status = os.fstat(descriptor)
             if (status.st_size, sample_of(descriptor)) == (file.bytes, file.sample) and (
-                stamp_of(status) == file.stamp or (file.sha256 and self._digests.of(descriptor, status) == file.sha256)
+                stamp_of(status) == file.stamp or (file.sha256 and _DIGESTS.of(descriptor, status) == file.sha256)
             ):
                 return Source(file.bytes, "", file.stamp, file.sample)
-        if not (file.sha256 and self._store.has(self._team, file.sha256, file.bytes)):
-            self.missing[file.path] = file.bytes if file.sha256 else 0
         return Source(file.bytes, file.sha256, file.stamp, uploaded=True)
 
     def _place_own(self, job: Job, names: set[str]) -> None:

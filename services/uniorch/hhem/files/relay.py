@@ -6,7 +6,6 @@ import asyncio
 import hmac
 import os
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,18 +22,20 @@ from uniorch.core.errors import (
 from uniorch.core.formats.run_folder import LOCK, OutputFolder
 from uniorch.core.status import JobStatus
 from uniorch.core.transfer.inputs import sample_of, stamp_of
+from uniorch.hhem.errands.rights import Account, account_of, acting_as
 from uniorch.hhem.files.digests import opened
 from uniorch.hhem.files.home import Home
 from uniorch.hhem.files.hub import Hub
 from uniorch.hhem.files.placement import Placement, Source
-from uniorch.hhem.files.rights import Account, account_of, acting_as
+from uniorch.hhem.state.entry import Entry
 from uniorch.hhem.state.fleet import Fleet
-from uniorch.hhem.state.jobs import Entry, Jobs
+from uniorch.hhem.state.jobs import Jobs
 from uniorch.hhem.state.teams import Teams
+from uniorch.rpc.tasks import Lanes, spawn
 from uniorch.rpc.uploads import CHUNK_BYTES
 from uniorch.v1 import files_pb2 as pb
 
-# Threads of their own, so that no transfer holds up the planner, and no long digest a transfer.
+# Each job has threads of its own, so that its files hold up no other's, and no long digest a transfer.
 TRANSFER_THREADS, DIGEST_THREADS = 16, 4
 
 T = TypeVar("T")
@@ -60,7 +61,7 @@ class Relay:
         self._hub, self._jobs, self._fleet, self._teams = hub, jobs, fleet, teams
         self._served: dict[str, Served] = {}
         self._endings: set[asyncio.Future[None]] = set()
-        self._transfers, self._digesting = ThreadPoolExecutor(TRANSFER_THREADS), ThreadPoolExecutor(DIGEST_THREADS)
+        self._transfers, self._digesting = Lanes(TRANSFER_THREADS), Lanes(DIGEST_THREADS)
 
     def adopt(self) -> None:
         """An earlier head may have left markers, which go when their jobs end."""
@@ -71,12 +72,10 @@ class Relay:
     async def aclose(self) -> None:
         for ending in list(self._endings):
             ending.cancel()
-        for threads in (self._transfers, self._digesting):
-            threads.shutdown(wait=False, cancel_futures=True)
 
-    async def run(self, work: Callable[[], T], *, slow: bool = False) -> T:
+    async def run(self, job_id: str, work: Callable[[], T], *, slow: bool = False) -> T:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._digesting if slow else self._transfers, work)
+            return await (self._digesting if slow else self._transfers).in_thread(job_id, work)
         except OSError as error:
             raise UniOrchError(
                 f"the head cannot read or write the job's files ({error.strerror}); check its disk and permissions"
@@ -89,12 +88,12 @@ class Relay:
         def as_the_team() -> T:
             if placement and placement.is_kept:
                 return work(self._hub.home(placement))
-            with acting_as(account_of(unix_user) if unix_user else None):
+            with acting_as(account_of(unix_user)):
                 if placement and placement.home and _job_in(Path(placement.home)) == status.id:
                     return work(self._hub.home(placement))
             raise NotFoundError(f"the head keeps no run of job {status.id}; look in {status.output}")
 
-        return await self.run(as_the_team, slow=slow)
+        return await self.run(status.id, as_the_team, slow=slow)
 
     async def job_files(self, call: pb.NodeCall, digests_of: Collection[str]) -> pb.JobFiles:
         job = self._authorized(call)
@@ -112,7 +111,7 @@ class Relay:
                     answer.inputs.add(name=name, files=files)
             return answer
 
-        return await self.run(describe, slow=bool(digests_of))
+        return await self.run(job.entry.status.id, describe, slow=bool(digests_of))
 
     async def read(self, request: pb.ReadFileRequest) -> bytes:
         job, path, offset = self._authorized(request.call), request.path, max(0, request.offset_bytes)
@@ -132,7 +131,7 @@ class Relay:
                 pass
             raise _changed(path)
 
-        return await self.run(read)
+        return await self.run(job.entry.status.id, read)
 
     async def listing(self, request: pb.ListRunRequest) -> pb.RunListing:
         job, names = self._authorized(request.call), list(request.names) or [""]
@@ -166,8 +165,8 @@ class Relay:
     def _serve(self, entry: Entry) -> Served:
         status, unix_user = entry.status, self._teams.unix_user(entry.status.team)
         placement = self._hub.placements.get(status.id) or Placement(status.team, "")
-        job = self._served[status.id] = Served(entry, placement, account_of(unix_user) if unix_user else None)
-        self._endings.add(ending := asyncio.ensure_future(self._clean_up_after(job)))
+        job = self._served[status.id] = Served(entry, placement, account_of(unix_user))
+        self._endings.add(ending := spawn(self._clean_up_after(job)))
         ending.add_done_callback(self._endings.discard)
         return job
 
@@ -215,7 +214,7 @@ class Relay:
             with acting_as(job.home_account):
                 return work(self._hub.home(job.placement))
 
-        return await self.run(as_the_team, slow=slow)
+        return await self.run(job.entry.status.id, as_the_team, slow=slow)
 
     def _markers_folder(self, placement: Placement) -> Home:
         above = len(Path(placement.output).parts) - len(Path(placement.marker).parent.parts)

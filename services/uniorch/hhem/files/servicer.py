@@ -12,7 +12,7 @@ from uniorch.core.status import JobStatus
 from uniorch.hhem.files.hub import Hub
 from uniorch.hhem.files.relay import Relay
 from uniorch.rpc.access import current_caller
-from uniorch.rpc.convert import job_from_message
+from uniorch.rpc.convert import check_size, job_from_message
 from uniorch.v1 import files_pb2 as pb
 from uniorch.v1 import files_pb2_grpc, job_pb2
 
@@ -25,12 +25,13 @@ class FileServicer(files_pb2_grpc.FileServiceServicer):
         hub: Hub,
         relay: Relay,
         status: Callable[[Caller, str], JobStatus],
-        check_paths: Callable[[Caller, Job, str], Awaitable[None]],
+        check_paths: Callable[[Caller, Job, str], Awaitable[object]],
     ) -> None:
         self._hub, self._relay, self._status, self._check_paths = hub, relay, status, check_paths
 
     async def OfferFiles(self, request: pb.OfferFilesRequest, context: Any) -> pb.OfferFilesResponse:
         caller = replace(current_caller.get(), team=team_of(current_caller.get(), request.team))
+        check_size(request.job)
         job = job_from_message(request.job)
         await self._check_paths(caller, job, request.output)
         return await self._hub.offer(caller, job, request)

@@ -69,10 +69,13 @@ class FileStore(Uploads):
             if take:
                 self._used[team] = used[0] + size, used[1] + count
 
-    def sweep(self, needed: Collection[Path] = (), seconds: float = KEEP_SECONDS) -> None:
-        super().sweep(needed, seconds)
+    def sweep(
+        self, needed: Collection[Path] = (), seconds: float = KEEP_SECONDS, *, dry_run: bool = False
+    ) -> list[int]:
+        sizes = super().sweep(needed, seconds, dry_run=dry_run)
         with self._counting:
             self._used.clear()
+        return sizes
 
     def _admit(self, team: str, size: int) -> None:
         self.check_room(team, max(0, size), 1, take=True)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -12,12 +12,12 @@ from uniorch.core.plan import Plan
 from uniorch.core.worker_protocol import Directive, RankTiming, StepReport
 from uniorch.hhem.cost.batch_split import split_samples
 from uniorch.hhem.cost.factors import Factors
-from uniorch.hhem.cost.mirrors import estimate_plan, handover_seconds, twins_of
+from uniorch.hhem.cost.mirrors import handover_seconds, twins_of
 from uniorch.hhem.cost.model import CostModel
-from uniorch.hhem.planning.resize import can_move, recut, reshared
 from uniorch.hhem.rebalance.learning import chip_factors, link_factors, with_slowdowns
 from uniorch.hhem.rebalance.lockstep import most_rounds, polished, seconds_in_lockstep
 from uniorch.hhem.rebalance.median_filter import MedianFilter
+from uniorch.hhem.rebalance.moves import MOVE_PAYBACK, Move, better_cut, better_shares
 from uniorch.hhem.rebalance.updates import Updates
 
 # Samples move only for a gain above this, and above this many standard errors of the estimates.
@@ -28,9 +28,8 @@ FIRST_STEP_MIN_GAIN = 0.2
 SETTLING_GAIN, SETTLING_STEPS = 0.2, 6
 # A replica without samples gives no timings, so it gets one this often, in case it has become faster.
 PROBE_EVERY_STEPS = 50
-# Layers move once the stages have been this unequal for this many steps, for at least this gain, and only if the steps
-# that are left repay the move this many times.
-MOVE_IMBALANCE, MOVE_PATIENCE_STEPS, MOVE_MIN_GAIN, MOVE_PAYBACK = 1.15, 5, 0.08, 2.0
+# Other cuts are looked for once the stages have been this unequal for this many steps.
+MOVE_IMBALANCE, MOVE_PATIENCE_STEPS = 1.15, 5
 # A share or a prediction that has changed by less is not sent.
 MIN_NEWS = 0.005
 # A job whose steps are over in a moment, or whose rows are far shorter than was planned for, says little about
@@ -132,14 +131,29 @@ class Balancer:
         self._sent = directive
         return directive
 
-    def better_plan(self, steps_left: int, move_seconds: float, now: float) -> tuple[Plan, CostModel] | None:
-        """A plan with other cuts or shares, and the cost model that it was made with, if moving to it pays.
+    def search(
+        self, steps_left: int, move_seconds: float, restart_seconds: float, now: float
+    ) -> Callable[[], Move | None] | None:
+        """If one is due, the search for other cuts or shares that would repay a move. It may take seconds.
 
-        ``move_seconds`` is the price of a move without the transfer of its state, which is added here.
+        The two prices are those of the job's usual move and of a restart, without the transfer of its state.
         """
         if not self.plan.adaptive:
             return None
-        return self._better_cut(steps_left, move_seconds, now) or self._better_shares(steps_left, move_seconds, now)
+        if self._unequal_steps >= MOVE_PATIENCE_STEPS:
+            self._considered = [[each.value for each in stages] for stages in self._slowdowns]
+            self._unequal_steps = 0
+            typical_steps = self._fill.value * steps_left
+            return partial(better_cut, self.cost(now), self.current_plan, typical_steps, move_seconds, restart_seconds)
+        # Shares move only once staying has cost as much as moving, so a device that comes and goes moves nothing.
+        updates = self._updates
+        if not updates.are_out_of_line:
+            return None
+        price_seconds = move_seconds + self._handover_seconds
+        if updates.lost_seconds < price_seconds or updates.saving_seconds * steps_left < MOVE_PAYBACK * price_seconds:
+            return None
+        updates.back_off()
+        return partial(better_shares, self.cost(now), self.current_plan, updates, steps_left, price_seconds)
 
     def learnt(self, now: float) -> Factors:
         """What other jobs can learn from this one."""
@@ -149,36 +163,6 @@ class Balancer:
             return Factors()
         factors = chip_factors(cost, self.plan, self._device_slowdowns(), self._operator_shares, now)
         return replace(factors, links=link_factors(cost, self.plan, self._traffic.value) if self._knows_traffic else {})
-
-    def _better_cut(self, steps_left: int, move_seconds: float, now: float) -> tuple[Plan, CostModel] | None:
-        if self._unequal_steps < MOVE_PATIENCE_STEPS:
-            return None
-        self._considered = [[each.value for each in stages] for stages in self._slowdowns]
-        self._unequal_steps = 0
-        cost = self.cost(now)
-        staying, plan = estimate_plan(cost, self.current_plan).seconds, recut(cost, self.plan)
-        if plan is None or plan.step_seconds > staying * (1 - MOVE_MIN_GAIN) or not can_move(cost, self.plan, plan):
-            return None
-        saved_seconds = (staying - plan.step_seconds) * self._fill.value * steps_left
-        return (plan, cost) if saved_seconds > MOVE_PAYBACK * (move_seconds + handover_seconds(cost, plan)) else None
-
-    def _better_shares(self, steps_left: int, move_seconds: float, now: float) -> tuple[Plan, CostModel] | None:
-        """Shares move only once staying has cost as much as moving, so a device that comes and goes moves nothing."""
-        updates = self._updates
-        if not updates.are_out_of_line:
-            return None
-        price_seconds = move_seconds + self._handover_seconds
-        if updates.lost_seconds < price_seconds or updates.saving_seconds * steps_left < MOVE_PAYBACK * price_seconds:
-            return None
-        cost = self.cost(now)
-        if (plan := reshared(cost, self.current_plan)) and can_move(cost, self.plan, plan):
-            staying, moving = estimate_plan(cost, self.current_plan).breakdown, plan.breakdown
-            # The update has been measured. What else changes with the shares, such as the traffic, is predicted.
-            others = (staying.total_seconds - staying.update_seconds) - (moving.total_seconds - moving.update_seconds)
-            if (updates.saving_with(plan) + others) * steps_left > MOVE_PAYBACK * price_seconds:
-                return plan, cost
-        updates.back_off()
-        return None
 
     @cached_property
     def _handover_seconds(self) -> float:

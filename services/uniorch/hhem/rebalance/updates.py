@@ -61,7 +61,7 @@ class Updates:
         return self._steps_out_of_line >= self._patience_steps
 
     def back_off(self) -> None:
-        """No better shares were found, so the next look comes twice as late."""
+        """After a look for better shares, the next comes twice as late."""
         self._steps_out_of_line, self._patience_steps = 0, 2 * self._patience_steps
 
     def saving_with(self, plan: Plan) -> float:

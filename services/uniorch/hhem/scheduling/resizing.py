@@ -17,7 +17,8 @@ from uniorch.hhem.execution.wiring import Wiring
 from uniorch.hhem.scheduling.device_kinds import DeviceKinds
 from uniorch.hhem.scheduling.snapshot import FreeDevices, demand_of, is_preemptible
 from uniorch.hhem.scheduling.throughputs import Needs
-from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.state.database import StoreError
+from uniorch.hhem.state.entry import Entry
 
 # For this long, a job that a failure left short of devices gives up the rest only to a job of higher priority.
 PROTECTED_SECONDS = 300.0
@@ -99,7 +100,7 @@ class Resizer:
     def _extend(self, run: TrainingRun, devices: Sequence[Device]) -> bool:
         try:
             self._wiring.jobs.extend(run.entry, devices, self._wiring.teams.limits(run.entry.status.team))
-        except LimitError:
+        except (LimitError, StoreError):
             return False
         return True
 

@@ -11,7 +11,7 @@ from uniorch.core.scheduling import Allocation, Demand, Pool
 from uniorch.hhem.execution.run import RESTART_SECONDS
 from uniorch.hhem.scheduling.device_kinds import DeviceKinds
 from uniorch.hhem.scheduling.throughputs import Needs
-from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.state.entry import Entry
 
 # Each time that its devices turn out too small, a job is taken to need this much more.
 GROWTH_PER_FAILURE = 1.3

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from uniorch.core.cluster import MAX_DEVICES, NODE_NAME, Node
+from uniorch.core.cluster import MAX_DEVICES, NODE_NAME, Device, Node
 from uniorch.core.errors import InputError, LimitError, NotFoundError, UnavailableError, UniOrchError, suggest
 from uniorch.core.host.network import is_loopback
+from uniorch.hhem.state.member import DOWN_SECONDS, Member
+from uniorch.hhem.state.profiler import Profiler
+from uniorch.hhem.state.set_aside import SetAside
 from uniorch.hhem.state.store import JobStore
 from uniorch.rpc.channels import SLOW_CALL_SECONDS, AgentAccess, Peer, Peers, split_address
 from uniorch.rpc.convert import from_message, to_message
@@ -20,34 +23,7 @@ from uniorch.rpc.tasks import Signal
 from uniorch.tccl.topology import LinkSpeed
 from uniorch.v1 import hal_pb2, hal_pb2_grpc, tccl_pb2
 
-DOWN_SECONDS = 15.0
-PROFILE_AGAIN_SECONDS = 60.0
 PROBE_SECONDS = 10.0
-
-
-@dataclass
-class Member:
-    """A node that has joined.
-
-    ``drained`` is the reason, and None if it is not. ``trouble`` says why its devices could not be measured.
-    """
-
-    node: Node
-    drained: str | None = None
-    access: AgentAccess | None = None
-    seen_at: float = -math.inf
-    profiled_at: float = -math.inf
-    trouble: str = ""
-
-    @property
-    def up(self) -> bool:
-        return time.monotonic() - self.seen_at < DOWN_SECONDS
-
-    @property
-    def needs_profile(self) -> bool:
-        if all(device.profile or device.problem for device in self.node.devices):
-            return False
-        return time.monotonic() - self.profiled_at >= (PROFILE_AGAIN_SECONDS if self.trouble else math.inf)
 
 
 class Fleet:
@@ -63,9 +39,12 @@ class Fleet:
         self.version = 0
         self.head_host = ""
         self.on_change: Callable[[], None] = lambda: None
-        self._joined, self._profiling = Signal(), asyncio.Lock()
+        self.set_aside = SetAside(store.database, lambda: self.on_change())
+        self.profiler = Profiler(self.members, self.agent, self._profiled)
+        self._joined = Signal()
+        self._unsaved: set[str] = set()
 
-    def register(self, node: Node, access: AgentAccess, head_host: str) -> None:
+    def register(self, node: Node, access: AgentAccess, head_host: str, problems: Sequence[str] = ()) -> None:
         host = split_address(access.address)[0]
         if not re.fullmatch(NODE_NAME, node.name) or any(device.node != node.name for device in node.devices):
             raise InputError(f"'{node.name:.80}' is not a node name, or its devices' ids do not start with it")
@@ -85,11 +64,12 @@ class Fleet:
             raise InputError(f"another agent is node '{node.name}'; give this one a name of its own with --node")
         news = not member.up or member.access != access or member.node.data_address != node.data_address
         if member.access != access or _ailing(node) != _ailing(member.node):
-            member.profiled_at, member.trouble = -math.inf, ""
+            member.profile_at, member.profile_failures = -math.inf, 0
+            self._set_trouble(member, "")
         if not is_loopback(head_host):
             self.head_host = self.head_host or head_host
         self._set_node(member, node)
-        member.access, member.seen_at = access, time.monotonic()
+        member.access, member.seen_at, member.problems = access, time.monotonic(), tuple(problems)
         if news:
             self._joined.notify()
             self.on_change()
@@ -101,16 +81,33 @@ class Fleet:
         return self.members[name]
 
     def drain(self, name: str, reason: str | None) -> None:
-        member = self.member(name)
-        self._store.save_node(member.node, reason)
-        member.drained = reason
+        self.member(name).drained = reason
+        self._unsaved.add(name)
+        self.save()
         self.on_change()
+
+    def save(self) -> None:
+        """Stores the nodes that have changed, as far as there is space."""
+        for name in sorted(self._unsaved & self.members.keys(), key=list(self.members).index):
+            member = self.members[name]
+            if not self._store.database.insist(partial(self._store.save_node, member.node, member.drained)):
+                return
+            self._unsaved.remove(name)
+
+    def devices_of(self, member: Member) -> tuple[Device, ...]:
+        """As users see them: one that is set aside has that as its problem."""
+        problem = self.set_aside.problem
+        return tuple(
+            replace(each, problem=text) if (text := problem(each.id)) and not each.problem else each
+            for each in member.node.devices
+        )
 
     def remove(self, name: str) -> None:
         if self.member(name).up:
             raise InputError(f"node '{name}' is up; stop its agent first, and wait {DOWN_SECONDS:g} s")
         self._store.remove_node(name)
-        del self.members[name]
+        for device in self.members.pop(name).node.devices:
+            self.set_aside.release(device.id)
         self.version += 1
         self.on_change()
 
@@ -118,6 +115,23 @@ class Fleet:
         """The node is down until its agent is heard again."""
         if name in self.members:
             self.members[name].seen_at = -math.inf
+
+    def suspect_device(self, device: str, reason: str, seconds: float | None = None) -> bool:
+        """Sets it aside on a job's evidence, unless half of the fleet is so already. Returns whether it has."""
+        devices = sum(len(member.node.devices) for member in self.members.values())
+        if may := 2 * len(self.set_aside.devices) < devices:
+            self.set_aside.put(device, reason, seconds)
+        return may
+
+    def release(self, name: str) -> Member:
+        """``name`` is a device's, or a node's for all of its devices."""
+        member = self.member(name.rpartition("/")[0] or name)
+        named = [device.id for device in member.node.devices if name in (device.id, member.node.name)]
+        if not named and name != member.node.name:
+            raise NotFoundError(f"there is no device '{name:.80}'; 'uniorch nodes --json' lists them")
+        for device in named:
+            self.set_aside.release(device)
+        return member
 
     def nodes(self) -> list[Node]:
         return [member.node for member in self.members.values() if member.up]
@@ -138,9 +152,7 @@ class Fleet:
             if not member.up or member.drained is not None:
                 away.append(f"node {name} is {'drained' if member.up else 'down'}")
             else:
-                away += [
-                    f"{device.id} is unusable: {device.problem}" for device in member.node.devices if device.problem
-                ]
+                away += [f"{each.id} is unusable: {each.problem}" for each in self.devices_of(member) if each.problem]
         if len(away) > 3:
             away = [*away[:3], f"and {len(away) - 3} more"]
         return f" ({'; '.join(away)})" if away else ""
@@ -160,8 +172,10 @@ class Fleet:
         return name in self.members and self.members[name].up
 
     def is_fit(self, device: str) -> bool:
-        """Whether its node is up, and reports no problem with it."""
+        """Whether its node is up, and reports no problem with it, and it is not set aside."""
         name = device.rpartition("/")[0]
+        if device in self.set_aside.devices:
+            return False
         return self.is_up(name) and any(
             each.id == device and not each.problem for each in self.members[name].node.devices
         )
@@ -182,23 +196,8 @@ class Fleet:
                 await self._joined.wait(deadline - time.monotonic())
 
     async def profile(self) -> None:
-        """Measures what is new. Agents on one machine go one after another, so as not to disturb each other."""
-
-        async def profile_machine(members: Sequence[Member]) -> None:
-            for member in members:
-                try:
-                    agent, request = self.agent(member.node.name), hal_pb2.ProfileDevicesRequest()
-                    self._set_node(member, from_message(await agent.ProfileDevices(request, SLOW_CALL_SECONDS), Node))
-                    member.trouble = ""
-                except UniOrchError as error:
-                    member.trouble = str(error)
-                member.profiled_at = time.monotonic()
-                self.on_change()
-
-        async with self._profiling:
-            due = [member for member in self.members.values() if member.needs_profile and member.up]
-            machines = {member.node.data_address for member in due}
-            await asyncio.gather(*(profile_machine([m for m in due if m.node.data_address == at]) for at in machines))
+        """Measures what is new."""
+        await self.profiler.finish(has_others=any(node.devices for node in self.ready()))
 
     async def links(self, nodes: Sequence[Node]) -> list[LinkSpeed]:
         hosts = [{"name": node.name, "agent": self.member(node.name).access} for node in nodes if node.devices]
@@ -212,11 +211,21 @@ class Fleet:
 
     def _set_node(self, member: Member, node: Node) -> None:
         if node.name not in self.members or _lasting(node) != _lasting(member.node):
-            self._store.save_node(node, member.drained)
-            self.members[node.name] = member
+            self.members[node.name], member.node = member, node
+            self._unsaved.add(node.name)
+            self.save()
             self.version += 1
             self.on_change()
         member.node = node
+
+    def _set_trouble(self, member: Member, trouble: str) -> None:
+        self.version += bool(trouble) != bool(member.trouble)
+        member.trouble = trouble
+
+    def _profiled(self, member: Member, node: Node, trouble: str) -> None:
+        self._set_node(member, node)
+        self._set_trouble(member, trouble)
+        self.on_change()
 
 
 def _lasting(node: Node) -> object:

@@ -2,116 +2,36 @@
 
 from __future__ import annotations
 
-import hashlib
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from uniorch.core.cluster import Device
 from uniorch.core.job import Job, Lengths
 from uniorch.core.resources import Script
 from uniorch.core.status import JobEvent, JobStatus, LogLine
-from uniorch.hhem.state.store import JobStore, Record, StoreError
-from uniorch.hhem.state.transitions import JobState, transition
-from uniorch.rpc.convert import work_from_message
-from uniorch.rpc.tasks import Signal
+from uniorch.hhem.cost.builder import JobFacts
+from uniorch.hhem.state import usage
+from uniorch.hhem.state.database import StoreError
+from uniorch.hhem.state.entry import Entry
+from uniorch.hhem.state.event_log import HEAD
+from uniorch.hhem.state.outputs import Outputs
+from uniorch.hhem.state.store import Allocation, JobStore, Record
+from uniorch.hhem.state.transitions import JobState
+from uniorch.hhem.state.usage import Span
+from uniorch.rpc.convert import event_to_message, work_from_message
 from uniorch.v1 import hhem_pb2 as pb
 
-MAX_LOG_LINES = 100_000
-MAX_KEPT_FAILURES = 101
 WATCH_BATCH_EVENTS = 200
 WATCH_BATCH_BYTES = 128 << 10
 
-_WITHOUT_EFFECT = {"name", "source", "seed", "steps", "epochs", "shuffle", "factory_args", "eval_every"}
-# These change a job's needs only by way of its lengths.
-_OF_THE_DATA = {"data", "eval_data", "eval_fraction", "chat_template", "lengths"}
-
-
-def signature_of(work: Job | Script) -> str:
-    """A key that is equal for jobs with the same needs, such as those of a sweep over learning rates."""
-    scheduling = work.scheduling.model_dump_json(include={"devices", "min_devices", "chips", "mixed"})
-    if isinstance(work, Script):
-        return scheduling
-    job = work.model_dump_json(exclude=_WITHOUT_EFFECT | _OF_THE_DATA | {"scheduling", "optimizer"})
-    lengths = work.lengths.model_dump_json(exclude={"samples"}) if work.lengths else ""
-    optimizer = f"{work.optimizer.name}{bool(work.optimizer.momentum)}"
-    return hashlib.sha256(f"{job}{lengths}{scheduling}{optimizer}".encode()).hexdigest()
-
-
-def known_steps(work: Job | Script) -> int:
-    """The steps of a job. They are 0 for a script, and for ``epochs`` of data that nobody has counted yet."""
-    if isinstance(work, Script) or (work.epochs and not (work.lengths and work.lengths.samples)):
-        return 0
-    return work.steps
-
-
-@dataclass(eq=False)
-class Entry:
-    """An unfinished job in the head's memory. What follows ``record`` is not stored: a new head learns it again."""
-
-    submitted: Job | Script
-    resume: bool
-    record: Record
-    changed_at: float = field(default_factory=time.time)
-    retry_at: float = 0.0
-    # How often the devices that it was given turned out not to do, and then some that are known to.
-    planning_failures: int = 0
-    fallback: tuple[str, ...] = ()
-    # Its steps take this many times as long as planned.
-    slowdown: float = 1.0
-    # ``saved_step`` is certainly the newest checkpoint, since this head saw it written.
-    at_checkpoint: bool = False
-    # The highest step that it has reached, the usual time of a step, and the longest from one step to the next.
-    furthest_step: int = 0
-    step_seconds: float = 0.0
-    longest_seconds: float = 0.0
-    log_lines: int | None = None
-    changed: Signal = field(default_factory=Signal)
-
-    @property
-    def status(self) -> JobStatus:
-        return self.record.status
-
-    @property
-    def state(self) -> JobState:
-        return JobState(self.status.state)
-
-    @property
-    def run_seconds(self) -> float:
-        return self.record.run_seconds + (time.time() - self.record.launched_at if self.status.devices else 0)
-
-    @cached_property
-    def work(self) -> Job | Script:
-        """What was submitted, with the lengths that the workers have reported since."""
-        lengths = self.record.lengths
-        return self.submitted.with_lengths(lengths) if lengths and isinstance(self.submitted, Job) else self.submitted
-
-    @cached_property
-    def signature(self) -> str:
-        return signature_of(self.work)
-
-    def status_with(self, state: JobState | None = None, **changes: Any) -> JobStatus:
-        """Its status after these changes, of which that of ``state`` must be a legal transition."""
-        return replace(self.status if state is None else transition(self.status, state), **changes)
-
-    def note(self, **changes: Any) -> None:
-        """Changes the status in memory only. The next update stores it."""
-        self.record = replace(self.record, status=self.status_with(**changes))
-
-    def note_lengths(self, lengths: Lengths) -> None:
-        """Takes the data's lengths into the job, which may settle its steps. The next update stores both."""
-        assert isinstance(self.submitted, Job)
-        self.work = self.submitted.with_lengths(lengths)
-        self.signature = signature_of(self.work)
-        self.record = replace(self.record, lengths=lengths)
-        self.note(steps=known_steps(self.work))
-
 
 class Jobs:
-    """The table of unfinished jobs, by id. ``on_lengths`` is called when one's size or needs may have changed."""
+    """The table of unfinished jobs, by id. ``on_lengths`` is called when one's size or needs may have changed.
+
+    The ``unsaved`` have changed while the disk was full, and may have ended.
+    """
 
     def __init__(self, store: JobStore) -> None:
         self.store = store
@@ -120,47 +40,69 @@ class Jobs:
             record.status.id: Entry(work_from_message(request), request.resume, record)
             for request, record in store.unfinished()
         }
-        self.outputs = {each.status.output: each for each in self.entries.values() if isinstance(each.work, Job)}
+        self.unsaved: dict[str, Entry] = {}
+        self.outputs = Outputs()
+        for entry in self.entries.values():
+            self.outputs.add(entry.status)
 
-    def add(self, request: pb.SubmitJobRequest, work: Job | Script, status: JobStatus) -> None:
+    def add(
+        self, request: pb.SubmitJobRequest, work: Job | Script, status: JobStatus, facts: JobFacts | None = None
+    ) -> None:
         self.store.add(request, status)
-        self.entries[status.id] = Entry(work, request.resume, Record(status))
-        if isinstance(work, Job):
-            self.outputs[status.output] = self.entries[status.id]
+        self.entries[status.id] = Entry(work, request.resume, Record(status), facts)
+        self.outputs.add(status)
+
+    def in_memory(self, job_id: str) -> Entry | None:
+        return self.entries.get(job_id) or self.unsaved.get(job_id)
 
     def status(self, job_id: str) -> JobStatus | None:
-        return self.entries[job_id].status if job_id in self.entries else self.store.status(job_id)
+        return entry.status if (entry := self.in_memory(job_id)) else self.store.status(job_id)
+
+    def allocations(self) -> list[Allocation]:
+        held = {job_id: set(entry.status.devices) for job_id, entry in self.unsaved.items()}
+        return [each for each in self.store.allocations() if each.device in held.get(each.job_id, (each.device,))]
 
     def allocate(self, entry: Entry, devices: Sequence[Device], limits: Mapping[str, int], *, forked: bool) -> None:
         held = tuple(device.id for device in devices)
         status = entry.status_with(JobState.STARTING, reason="", devices=held, workers=(), plan=None)
         record = replace(entry.record, status=status, launched_at=time.time(), forked=forked)
-        self.store.allocate(record, devices, limits)
+        self.save()
+        self.store.allocate(record, devices, limits, _spans(entry, record))
         entry.changed_at = time.time()
         self._accept(entry, record)
 
     def extend(self, entry: Entry, devices: Sequence[Device], limits: Mapping[str, int]) -> None:
         """More devices for a job that has some."""
+        self.save()
         status = entry.status_with(devices=(*entry.status.devices, *(device.id for device in devices)))
-        self.store.allocate(record := replace(entry.record, status=status), devices, limits, announce=False)
+        record = replace(entry.record, status=status)
+        self.store.allocate(record, devices, limits, entry.spans, announce=False)
         entry.changed_at = time.time()
         self._accept(entry, record)
 
     def update(
         self, entry: Entry, record: Mapping[str, Any] | None = None, announce: bool = True, **status: Any
     ) -> None:
+        """A change that must be on the disk before anything follows from it."""
         updated = replace(entry.record, status=entry.status_with(**status), **(record or {}))
-        self.store.update(updated, announce=announce)
+        self.store.update(updated, _spans(entry, updated), announce=announce or entry.status.id in self.unsaved)
         self._accept(entry, updated)
 
     def advance(
         self, entry: Entry, record: Mapping[str, Any] | None = None, announce: bool = True, **status: Any
     ) -> None:
-        """An update that only reports progress, and so must not stop the job if the head's disk is full."""
-        try:
-            self.update(entry, record, announce, **status)
-        except StoreError:
-            entry.record = replace(entry.record, status=entry.status_with(**status), **(record or {}))
+        """A change that holds even if the disk is full, and is then stored later."""
+        if not self.store.database.insist(lambda: self.update(entry, record, announce, **status)):
+            updated = replace(entry.record, status=entry.status_with(**status), **(record or {}))
+            spans = _spans(entry, updated)
+            self._accept(entry, updated)
+            entry.spans, self.unsaved[entry.status.id] = spans, entry
+
+    def save(self) -> None:
+        """Stores the unsaved jobs, as far as there is space."""
+        for entry in list(self.unsaved.values()):
+            if not self.store.database.insist(lambda: self.update(entry)):  # noqa: B023
+                return
 
     def learn_lengths(self, entry: Entry, lengths: Lengths | None) -> bool:
         """Stores the lengths that a job's workers report. Returns whether the job has changed by them."""
@@ -174,20 +116,16 @@ class Jobs:
 
     def append(self, entry: Entry, events: Sequence[JobEvent], cursor: tuple[str, int] | None = None) -> None:
         """Adds events to the job's log. A full disk on the head loses them, but does not stop the job."""
-        if entry.log_lines is None:
-            entry.log_lines = self.store.log_lines(entry.status.id)
-        kept: list[JobEvent] = []
-        for event in events:
-            entry.log_lines += isinstance(event, LogLine)
-            if not isinstance(event, LogLine) or entry.log_lines <= MAX_LOG_LINES:
-                kept.append(event)
-            elif entry.log_lines == MAX_LOG_LINES + 1:
-                kept.append(
-                    LogLine(event.node, f"the limit of {MAX_LOG_LINES:,} log lines is reached; no more are kept")
-                )
-        if kept:
-            with suppress(StoreError):
-                self.store.append(entry.status.id, kept, cursor)
+        if not events:
+            return
+        text = f"{entry.lost_events:,} lines and steps were lost while the head's disk was full"
+        notices = [LogLine(HEAD, text, from_agent=True)] if entry.lost_events else []
+        try:
+            self.store.append(entry.status.id, [*notices, *events], cursor)
+        except StoreError:
+            entry.lost_events += len(events)
+        else:
+            entry.lost_events = 0
             entry.changed.notify()
 
     def explain(self, entry: Entry, reason: str) -> None:
@@ -198,26 +136,47 @@ class Jobs:
             if first:
                 self.append(entry, [entry.status])
 
-    async def watch(self, job_id: str, after: int, *, past_only: bool) -> AsyncIterator[pb.WatchJobResponse]:
+    def current_usage(self, now: float) -> Iterator[usage.Row]:
+        """The spans that have not ended."""
+        for each in self.allocations():
+            if entry := self.entries.get(each.job_id):
+                yield from usage.rows_of(entry.status, Span("device", each.since, now), {each.chip: 1})
+        for entry in self.entries.values():
+            if entry.state is JobState.QUEUED:
+                yield from usage.rows_of(entry.status, Span("waiting", entry.status.waiting_since, now), {})
+
+    async def watch(self, request: pb.WatchJobRequest) -> AsyncIterator[pb.WatchJobResponse]:
+        job_id, after = request.job_id, request.after_sequence
+        if request.newest_events > 0:
+            after = max(after, self.store.log.before_newest(job_id, request.newest_events))
         while True:
-            if rows := self.store.events(job_id, after, WATCH_BATCH_EVENTS):
-                response, size = pb.WatchJobResponse(), 0
+            if rows := self.store.log.events(job_id, after, WATCH_BATCH_EVENTS):
+                response, size = pb.WatchJobResponse(skipped=after > request.after_sequence), 0
                 for sequence, event in rows:
                     response.events.append(event)
-                    after = response.last_sequence = sequence
+                    after = request.after_sequence = response.last_sequence = sequence
                     if (size := size + event.ByteSize()) > WATCH_BATCH_BYTES:
                         break
                 del rows
                 yield response
-            elif past_only or job_id not in self.entries:
-                return
-            else:
+            elif job_id in self.entries and not request.past_only:
                 await self.entries[job_id].changed.wait()
+            else:
+                if entry := self.unsaved.get(job_id):
+                    yield pb.WatchJobResponse(events=[event_to_message(entry.status, pb.JobEvent)], last_sequence=after)
+                return
 
     def _accept(self, entry: Entry, record: Record) -> None:
-        entry.record = record
-        if record.status.ended:
+        entry.record, entry.spans = record, []
+        self.unsaved.pop(record.status.id, None)
+        if record.status.ended and record.status.id in self.entries:
             del self.entries[record.status.id]
-            if self.outputs.get(record.status.output) is entry:
-                del self.outputs[record.status.output]
+            self.outputs.remove(record.status)
         entry.changed.notify()
+
+
+def _spans(entry: Entry, updated: Record) -> list[Span]:
+    """With the wait that ends by this update."""
+    if entry.state is JobState.QUEUED and updated.status.state != entry.status.state:
+        return [*entry.spans, Span("waiting", entry.status.waiting_since, time.time())]
+    return entry.spans

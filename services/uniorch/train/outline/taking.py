@@ -45,7 +45,7 @@ def take_outline(job: Job, values: Mapping[str, Any], families: Mapping[str, Mod
                 f"name a model that {library} has code for, or upgrade transformers",
             )
         why_not = f"{library} does not know the type '{kind:.60}'; to train it, the workers need a release that does"
-        return Finding(subject, why_not=why_not)
+        return Finding(subject, why_not=why_not, unknown_to=transformers.__version__)
     config, model = _built(job, values)
     if (anatomy := anatomy_of(model, families.get(kind))) is None:
         return Finding(subject, why_not=NO_ANATOMY, has_layers=False)

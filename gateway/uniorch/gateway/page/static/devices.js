@@ -1,8 +1,9 @@
 // Devices by vendor, and the teams' quotas.
 
 import {
-  badge, bar, byName, count, faint, gibibytes, grouped, h, jobLink, limited, matching, note, percent, plural, table, unfolded,
+  badge, bar, byName, count, faint, gibibytes, grouped, h, limited, matching, note, percent, plural, table, unfolded,
 } from "./dom.js";
+import { jobLink, names } from "./names.js";
 
 export function meanLoad(devices) {
   const known = devices.filter((each) => each.load != null && !each.down);
@@ -28,13 +29,21 @@ const health = (device) => (device.down ? "its node is down" : device.problem ||
 
 function cell(device) {
   const kind = isTroubled(device) ? "troubled" : device.team ? "held" : "free";
-  const title = `${device.id}: ${health(device)}, ${device.team ? `held by ${device.team}` : "free"}`;
+  const title = `${device.id}: ${health(device)}, ${device.team ? `held by ${names.get(device.job) ?? device.team}` : "free"}`;
   return h("i", { class: `cell ${kind}`, title }, kind === "troubled" && "!");
+}
+
+// Of another team's job, the visitor may know only the team.
+const holder = (device, place) => (device.job ? jobLink(device.job, place) : `a job of team ${device.team}`);
+
+function holders(devices, place) {
+  const firsts = [...grouped(devices.filter((each) => each.team), (each) => each.job || each.team).values()].map(([first]) => first);
+  return firsts.length > 0 && h("div", { class: "holders faint" }, firsts.map((each, index) => [index > 0 && ", ", holder(each, place)]));
 }
 
 const deviceRow = (device) => [
   device.id,
-  device.team ? (device.job ? jobLink(device.job, device.team) : device.team) : faint("free"),
+  device.team ? holder(device, device.id) : faint("free"),
   device.load == null ? faint("unknown") : percent(device.load),
   `${device.used_memory === undefined ? "" : `${gibibytes(device.used_memory)} of `}${gibibytes(device.memory)} GiB`,
   health(device),
@@ -47,11 +56,12 @@ function nodeRow(vendor, node, devices) {
   return h("li", {},
     h("div", { class: "node" },
       h("span", {},
-        h("button", { class: "fold", "data-fold": key, "aria-expanded": open }, node.name),
+        h("button", { class: "fold", "data-fold": key, "data-key": key, "aria-expanded": open }, node.name),
         node.state !== "ready" && badge(node.state)),
       faint(chips(devices)),
       h("span", { class: "cells", role: "img", "aria-label": held }, devices.slice(0, 128).map(cell)),
       loadBar(devices)),
+    !open && holders(devices, key),
     node.reason && h("div", { class: "reason" }, node.reason),
     [...problems].map(([problem, each]) => h("div", { class: "reason bad" }, `${each.map((one) => one.id).join(", ")}: ${problem}`)),
     open && table(["Device", "Held by", "Load", "Memory", "Health"], devices.map(deviceRow)));
@@ -73,7 +83,7 @@ function vendorView(vendor, devices) {
 }
 
 export function devicesView(devices, quotas, query) {
-  const found = matching(query, devices, (each) => [each.id, each.chip, each.vendor, each.team, each.node.state]);
+  const found = matching(query, devices, (each) => [each.id, each.chip, each.vendor, each.team, names.get(each.job), each.node.state]);
   if (!found.length) return note(devices.length ? "No device matches." : "No node has joined. Start one with uniorch serve hal.");
   const vendors = [...grouped(found, (each) => each.vendor)].sort((a, b) => b[1].length - a[1].length || byName(a[0], b[0]));
   const teams = matching(query, quotas, (each) => [each.team, each.chip]).filter((each) => each.share || "limit" in each);

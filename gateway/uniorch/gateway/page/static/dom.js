@@ -15,10 +15,15 @@ export const h = (tag, attributes = {}, ...children) => filled(document.createEl
 export const svg = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-// Changes only what differs, which keeps the focus, the selection and scroll positions.
+// Changes only what differs, which keeps the selection and scroll positions. The focus stays with what it was on,
+// wherever that goes, if that has a data-key.
 export function show(target, ...children) {
+  const key = focusedKey(target);
   patchChildren(target, h("div", {}, children));
+  if (key && key !== focusedKey(target)) target.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
 }
+
+export const focusedKey = (within) => (within.contains(document.activeElement) ? document.activeElement.dataset.key : undefined);
 
 function patchChildren(old, fresh) {
   const children = [...fresh.childNodes];
@@ -46,11 +51,11 @@ function patch(old, fresh) {
 export const extraRows = new Map();
 export const unfolded = new Set();
 
-// Long lists come a part at a time.
-export function limited(key, items, first, render) {
-  const shown = items.slice(0, first + (extraRows.get(key) ?? 0));
+// Long lists come a part at a time. An item that `stays` is shown wherever it stands.
+export function limited(key, items, first, render, stays = () => false) {
+  const shown = items.filter((item, index) => index < first + (extraRows.get(key) ?? 0) || stays(item));
   const rest = items.length - shown.length;
-  return [render(shown), rest > 0 && h("button", { class: "more", "data-more": key }, `Show more (${count(rest)} left)`)];
+  return [render(shown), rest > 0 && h("button", { class: "more", "data-more": key, "data-key": `more ${key}` }, `Show more (${count(rest)} left)`)];
 }
 
 export const table = (headers, rows) =>
@@ -61,8 +66,6 @@ export const table = (headers, rows) =>
 export const faint = (...children) => h("span", { class: "faint" }, children);
 export const note = (text) => h("p", { class: "faint" }, text);
 export const badge = (state) => h("span", { class: `badge ${state}` }, state);
-export const jobLink = (id, text, current) =>
-  h("a", { href: `#${encodeURIComponent(id)}`, "aria-current": current ? "true" : undefined }, h("bdi", {}, text));
 
 export const bar = (fraction) =>
   svg("svg", { class: "bar", "aria-hidden": "true" },
@@ -91,7 +94,7 @@ export const byName = new Intl.Collator("en", { numeric: true }).compare;
 export const count = (number) => number.toLocaleString("en");
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const figure = (number) => String(Number(number.toPrecision(3)));
-export const percent = (fraction) => `${Math.round(100 * fraction)}%`;
+export const percent = (fraction, digits = 0) => `${(100 * fraction).toFixed(digits)}%`;
 export const gibibytes = (bytes) => figure(bytes / 2 ** 30);
 export const median = (numbers) => [...numbers].sort((a, b) => a - b)[numbers.length >> 1];
 

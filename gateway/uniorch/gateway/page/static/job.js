@@ -1,8 +1,9 @@
-// One job: where it runs, its curves and its log.
+// One job: where it runs, its curves, its devices' shares and its recoveries.
 
 import { chart } from "./chart.js";
-import { badge, count, duration, faint, figure, h, limited, median, note, plural } from "./dom.js";
+import { badge, bar, count, duration, elapsed, faint, figure, h, limited, median, note, percent, plural, table } from "./dom.js";
 import { age } from "./jobs.js";
+import { withLinks } from "./names.js";
 
 function deviceList(job, ids) {
   const chips = [...new Set(ids.map((id) => job.chips[id]).filter(Boolean))];
@@ -26,39 +27,64 @@ function placement(job) {
           h("div", { class: "stage" }, deviceList(job, ids), layers > 0 && faint(plural(layers, "layer")))))))));
 }
 
-function curves(curve) {
+function curves({ curve, evaluations }) {
   // A first step that compiles, or one that saves, would flatten all the others.
   const usual = Math.max(...["measured", "predicted"].map((key) => median(curve.map((each) => each[key] ?? 0))));
   return h("div", { class: "charts" },
-    chart("Loss", curve, [["loss", "training"], ["eval_loss", "evaluation"]], figure),
-    chart("Step time", curve, [["measured", "measured"], ["predicted", "predicted"]], duration, { fromZero: true, most: 2.5 * usual }));
+    chart("Loss", [["loss", "training", curve], ["eval_loss", "evaluation", evaluations]], figure),
+    chart("Step time", [["measured", "measured", curve], ["predicted", "predicted", curve]], duration, { fromZero: true, most: 2.5 * usual }));
 }
 
-export function jobView(job, lines) {
+function shares(job) {
+  const row = (rank) => [
+    [rank.device, " ", faint(job.chips[rank.device])],
+    h("span", { class: "progress" }, bar(rank.share), percent(rank.share)),
+    rank.waiting === null ? faint("unknown") : percent(rank.waiting),
+    rank.mfu === null ? faint("unknown") : [percent(rank.mfu, 1), " ", faint(`of ${rank.mfu_source} peak`)],
+  ];
+  return [
+    h("h3", {}, "Devices ", faint(`in step ${count(job.curve.at(-1).step)}`)),
+    limited("ranks", job.ranks, 8, (shown) => table(["Device", "Share of the work", "Waiting", "MFU"], shown.map(row))),
+  ];
+}
+
+function recoveries(job) {
+  const row = (each) =>
+    h("li", {},
+      faint(`${elapsed(job.now - each.at)} ago, after step ${count(each.step)}: `),
+      withLinks(each.cause, `recovery ${each.at}`), `. The job ${each.consequence}.`);
+  return [
+    h("h3", {}, "Recoveries and moves ", faint(`${count(job.interruptions.length)}, which took ${duration(job.lost_seconds)}`)),
+    limited("recoveries", [...job.interruptions].reverse(), 3, (shown) => h("ul", {}, shown.map(row))),
+  ];
+}
+
+export const jobTitle = (name, state) => h("div", { class: "title" }, h("h2", {}, h("bdi", {}, name)), state && badge(state));
+
+export function jobView(job) {
   const facts = [
     job.id, job.team, job.user, age(job, job.now),
     job.steps && `step ${count(job.step)} of ${count(job.steps)}`,
     job.saved_step && `saved at ${count(job.saved_step)}`,
     job.attempt > 1 && `attempt ${job.attempt}`,
     job.preemptions && plural(job.preemptions, "preemption"),
+    job.goodput !== null && `goodput ${percent(job.goodput, 1)}`,
     job.exit_status !== null && `exit status ${job.exit_status}`,
   ];
-  const failures = job.failures.filter((each) => each !== job.error).slice(-3);
+  const isTold = (failure) => failure === job.error || job.interruptions.some((each) => each.cause.includes(failure.slice(0, 300)));
+  const failures = job.failures.filter((each) => !isTold(each)).slice(-3);
   return [
-    h("div", { class: "title" }, h("h2", {}, h("bdi", {}, job.name || job.id)), badge(job.state)),
+    jobTitle(job.name, job.state),
     h("div", {},
       note(facts.filter(Boolean).join(" · ")),
-      job.reason && h("p", { class: "reason" }, job.reason),
+      job.reason && h("p", { class: "reason" }, withLinks(job.reason, "reason")),
       job.error && h("pre", { class: "alert", tabindex: 0 }, job.error),
       failures.map((each) => h("p", { class: "reason" }, `An attempt failed: ${each}`)),
       job.command.length > 0 && h("pre", { tabindex: 0, "aria-label": "Command" }, job.command.join(" "))),
-    h("div", {}, job.curve.length > 0 && curves(job.curve)),
+    h("div", {}, job.curve.length > 0 && curves(job)),
+    h("div", { class: "shares" }, job.ranks.length > 0 && shares(job)),
     h("div", {}, h("h3", {}, job.replicas.length && !job.devices.length ? "Last placement" : "Placement"), placement(job)),
     h("div", {}, limited("left out", job.left_out, 3, (shown) => shown.map(([id, why]) => note(`${id} is left out: ${why}`)))),
-    lines.length > 0 && [
-      h("h3", {}, "Log"),
-      h("div", { class: "log", tabindex: 0, role: "region", "aria-label": "The log's last lines" },
-        h("pre", {}, lines.map(([node, text]) => [faint(node, " "), text.replace(/\n?$/, "\n")]))),
-    ],
+    h("div", { class: "recoveries" }, job.interruptions.length > 0 && recoveries(job)),
   ];
 }

@@ -1,6 +1,7 @@
 // The running jobs, the queue, and those that have ended.
 
-import { badge, bar, count, elapsed, faint, h, jobLink, limited, matching, note, plural } from "./dom.js";
+import { badge, bar, count, elapsed, faint, h, limited, matching, note, plural } from "./dom.js";
+import { jobLink, withLinks } from "./names.js";
 
 const GROUPS = [
   ["Running", (job) => !job.ended_at && job.state !== "queued", (a, b) => b.device_count - a.device_count, 6],
@@ -13,7 +14,7 @@ export const jobGroups = (jobs) => GROUPS.map(([, belongs, order]) => jobs.filte
 export function age(job, now) {
   if (job.ended_at) return `${elapsed(now - job.ended_at)} ago`;
   return job.state === "queued" || !job.started_at
-    ? `waiting ${elapsed(now - job.submitted_at)}`
+    ? `waiting ${elapsed(now - (job.queued_at || job.submitted_at))}`
     : `for ${elapsed(now - job.started_at)}`;
 }
 
@@ -21,21 +22,24 @@ function row(job, now, chosen) {
   const facts = [job.team, job.user, job.priority && `priority ${job.priority}`];
   facts.push(job.device_count && plural(job.device_count, "device"), age(job, now));
   return h("li", { class: job.id === chosen ? "chosen" : undefined },
-    h("div", { class: "line" }, jobLink(job.id, job.name || job.id, job.id === chosen), badge(job.state)),
+    h("div", { class: "line" }, jobLink(job.id, "row", job.id === chosen), badge(job.state)),
     h("div", { class: "line" },
       faint(facts.filter(Boolean).join(" · ")),
       job.step > 0 && h("span", { class: "progress" }, bar(job.step / job.steps), `${count(job.step)} / ${count(job.steps)}`)),
-    job.reason && h("div", { class: "reason" }, job.reason));
+    job.reason && h("div", { class: "reason" }, withLinks(job.reason, job.id)));
 }
 
-export function jobsView({ jobs, now }, query, chosen) {
+// The row that holds the link with the `focused` key stays, even if the list's order would hide it.
+export function jobsView({ jobs, now }, query, chosen, focused = "") {
   const found = matching(query, jobs, (job) => [job.name, job.id, job.team, job.user, job.state]);
   if (!found.length) return note(jobs.length ? "No job matches." : "No jobs yet. Start one with uniorch submit or uniorch run.");
   return jobGroups(found).map((group, index) => {
     const [title, , , first] = GROUPS[index];
     return h("div", {}, group.length > 0 && [
       h("h3", {}, title, " ", faint(count(group.length))),
-      limited(title, group, first, (shown) => h("ul", { class: "jobs" }, shown.map((job) => row(job, now, chosen)))),
+      limited(title, group, first,
+        (shown) => h("ul", { class: "jobs" }, shown.map((job) => row(job, now, chosen))),
+        (job) => focused.includes(job.id)),
     ]);
   });
 }

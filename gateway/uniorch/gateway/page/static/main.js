@@ -1,47 +1,20 @@
-// Signs in, keeps the data fresh, and draws each part when its data or the visitor's choices change.
+// Draws each part when its data or the visitor's choices change.
 
 import { allDevices, devicesView, isTroubled, meanLoad } from "./devices.js";
-import { count, extraRows, faint, h, note, percent, show, unfolded } from "./dom.js";
-import { jobView } from "./job.js";
+import { count, extraRows, faint, focusedKey, h, note, percent, show, unfolded } from "./dom.js";
+import { jobTitle, jobView } from "./job.js";
 import { jobGroups, jobsView } from "./jobs.js";
 import { linksView } from "./links.js";
+import { Log } from "./log.js";
+import { names } from "./names.js";
+import { signIn } from "./session.js";
+import { ask, keepFresh, report, setPaused } from "./updates.js";
 
-const $ = (selector) => document.querySelector(selector);
+// They are found once, so that a late answer can still be drawn after a sign-out has taken them off the page.
+const parts = new Map([...document.querySelectorAll("[id]")].map((each) => [`#${each.id}`, each]));
+const $ = (id) => parts.get(id);
 const data = {};
-const problems = new Map();
-let signedIn = false, paused = false, chosen = "", log;
-
-async function ask(path, options) {
-  const response = await fetch(`api/${path}`, options).catch(() => {
-    throw new Error("The gateway does not answer. What is shown may be out of date.");
-  });
-  if (response.ok) return response.json();
-  if (response.status === 401 && signedIn) location.reload();
-  const { error } = await response.json().catch(() => ({ error: response.statusText }));
-  throw Object.assign(new Error(error), { status: response.status });
-}
-
-function report(source, problem) {
-  problems.set(source, problem);
-  show($("#problems"), [...new Set(problems.values())].map((each) => each && h("p", { class: "alert" }, each)));
-}
-
-// Returns a function that loads at once. A load that is slow is repeated less often, to spare a large fleet's head.
-function keepFresh(seconds, load) {
-  let timer, turn = 0;
-  async function now() {
-    const own = ++turn, started = performance.now();
-    clearTimeout(timer);
-    await load().then(() => report(load), (error) => report(load, error.message));
-    if (own === turn) timer = setTimeout(later, Math.max(1000 * seconds, 8 * (performance.now() - started)));
-  }
-  function later() {
-    if (paused || document.hidden) timer = setTimeout(later, 500);
-    else now();
-  }
-  now();
-  return now;
-}
+let chosen = "", log;
 
 function drawSummary() {
   if (!data.devices || !data.jobs) return;
@@ -56,40 +29,48 @@ function drawSummary() {
     tile("Jobs waiting", count(queued.length)));
 }
 
-const drawJobs = () => data.jobs && show($("#jobs"), jobsView(data.jobs, $("#job-filter").value, chosen));
+const drawJobs = () => data.jobs && show($("#jobs"), jobsView(data.jobs, $("#job-filter").value, chosen, focusedKey($("#jobs"))));
 const drawDevices = () => data.devices && show($("#devices"), devicesView(data.devices, data.quotas, $("#node-filter").value));
-const drawJob = () => data.job && show($("#job"), jobView(data.job, log.lines));
+
+function drawJob() {
+  if (data.job) show($("#details"), jobView(data.job));
+  else if (chosen) show($("#details"), jobTitle(names.get(chosen) ?? chosen), note(data.absence ?? "Waiting for the gateway."));
+  else show($("#details"), note("A job's placement, curves and log appear here."));
+}
 
 function drawLinks() {
   if (!data.links) return;
   const [elements, paint] = linksView(data.links, $("#node-filter").value);
   show($("#links"), elements);
-  paint?.($("#links canvas"));
+  paint?.($("#links").querySelector("canvas"));
 }
 
 async function loadJob() {
-  const own = log, query = `id=${encodeURIComponent(chosen)}`;
-  if (!chosen) return show($("#job"), note("A job's placement, curves and log appear here."));
+  const own = log, { after } = own, query = `id=${encodeURIComponent(chosen)}`;
+  if (!chosen) return;
   try {
     const job = await ask(`job?${query}`);
-    for (let more = true; more && own === log; ) {
-      data.job = job;
-      drawJob();
-      const { after } = own, part = await ask(`log?${query}&after=${after}`);
-      if (after === own.after) Object.assign(own, { after: part.after, lines: [...own.lines, ...part.lines].slice(-part.keep) });
-      more = part.more;
-    }
+    if (own !== log) return;
+    data.job = job;
     drawJob();
+    const part = await ask(`log?${query}&after=${after}`);
+    if (own === log && after === own.after) own.add(part);
   } catch (error) {
     if (error.status !== 404) throw error;
-    if (own === log) show($("#job"), note(error.message));
+    if (own !== log) return;
+    Object.assign(data, { job: undefined, absence: error.message });
+    $("#log").hidden = true;
+    drawJob();
   }
 }
 
 function choose(id) {
-  [chosen, data.job, log] = [id, undefined, { after: 0, lines: [] }];
-  extraRows.delete("placement");
+  chosen = id;
+  data.job = data.absence = undefined;
+  log = new Log(id);
+  for (const list of ["placement", "ranks", "recoveries"]) extraRows.delete(list);
   drawJobs();
+  drawJob();
 }
 
 function linkedJob() {
@@ -100,26 +81,34 @@ function linkedJob() {
   }
 }
 
-function start() {
-  signedIn = true;
-  $("#sign-in").hidden = true;
-  $("main").hidden = $("#account").hidden = false;
+// On a narrow screen, a job that the visitor has asked for comes first.
+function followLink() {
   choose(linkedJob());
+  $("#parts").classList.toggle("linked", Boolean(chosen));
+  if (chosen) revealJob();
+}
+
+function revealJob() {
+  const { top } = $("#job").getBoundingClientRect();
+  $("#job").focus({ preventScroll: true });
+  if (top < 0 || top > innerHeight / 2) $("#job").scrollIntoView();
+}
+
+function start() {
+  followLink();
   const refreshJob = keepFresh(2, loadJob);
-  keepFresh(10, async () => {
-    const who = await ask("session");
-    $("#who").textContent = `${who.user} · ${who.team} · ${who.role}`;
-    report("config", who.config_problem && `The gateway keeps its earlier filters. ${who.config_problem}`);
-  });
   keepFresh(2, async () => {
     data.jobs = await ask("jobs");
+    names.clear();
+    for (const job of data.jobs.jobs) names.set(job.id, job.name);
     const first = !chosen && jobGroups(data.jobs.jobs).flat()[0];
     if (first) {
+      history.replaceState(null, "", `#${encodeURIComponent(first.id)}`);
       choose(first.id);
       refreshJob();
     }
-    drawJobs();
-    drawSummary();
+    [drawJobs, drawJob, drawDevices, drawSummary].forEach((draw) => draw());
+    log.rename();
   });
   keepFresh(3, async () => {
     const { nodes, quotas } = await ask("nodes");
@@ -127,41 +116,30 @@ function start() {
     drawDevices();
     drawSummary();
   });
+  keepFresh(3, async () => report("health", (await ask("health")).problems.map((each) => `The head is not well: ${each}.`)));
   keepFresh(10, async () => {
     data.links = (await ask("links")).links;
     drawLinks();
   });
-  addEventListener("hashchange", async () => {
-    choose(linkedJob());
-    await refreshJob();
-    $("#job").focus();
+  addEventListener("hashchange", () => {
+    followLink();
+    refreshJob();
   });
 }
 
-$("#sign-in").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  const token = $("#token").value.trim().replace(/[^!-~]/g, "?");  // A header takes nothing else.
-  $("#token").value = "";
-  try {
-    await ask("session", { method: "POST", headers: { Authorization: `Bearer ${token}` } });
-    report("sign-in");
-    start();
-  } catch (error) {
-    report("sign-in", { 401: "That token is wrong or revoked.", 403: "That token is an agent's; use a person's." }[error.status] ?? error.message);
-  }
+$("#pause").addEventListener("click", () => {
+  const paused = $("#pause").getAttribute("aria-pressed") !== "true";
+  $("#pause").setAttribute("aria-pressed", paused);
+  setPaused(paused);
 });
-$("#sign-out").addEventListener("click", () => ask("session", { method: "DELETE" }).finally(() => location.reload()));
-$("#pause").addEventListener("click", () => $("#pause").setAttribute("aria-pressed", (paused = !paused)));
 $("#job-filter").addEventListener("input", drawJobs);
 $("#node-filter").addEventListener("input", () => [drawDevices, drawLinks].forEach((draw) => draw()));
-$("main").addEventListener("click", ({ target: { dataset: { more, fold } } }) => {
+$("#parts").addEventListener("click", ({ target }) => {
+  const { more, fold } = target.dataset;
   if (more) extraRows.set(more, 2 * (extraRows.get(more) ?? 0) + 20);
   if (fold && !unfolded.delete(fold)) unfolded.add(fold);
   if (more || fold) [drawJobs, drawJob, drawDevices, drawLinks].forEach((draw) => draw());
+  if (chosen && target.closest("a")?.hash === location.hash) revealJob();
 });
 
-ask("session").then(start, (error) => {
-  if (error.status !== 401) report("sign-in", error.message);
-  $("#sign-in").hidden = false;
-  $("#token").focus();
-});
+signIn(start);

@@ -10,7 +10,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from uniorch.core.data.outlines import check_depth, find_outline
+from uniorch.core.data.outlines import find_outline
 from uniorch.core.family import ModelFamily
 from uniorch.core.formats.outline import Attention, Finding, Outline, Part, Projection, Splits
 from uniorch.core.job import Job
@@ -197,6 +197,7 @@ def shape_of(
     config: Mapping[str, Any],
     families: Mapping[str, ModelFamily],
     ask: Callable[[Job, Mapping[str, Any]], Finding] = find_outline,
+    own_head: Callable[[Job], bool] = has_own_head,
 ) -> ModelShape | None:
     """Refuses a model that cannot be trained. It may ``ask`` the model itself, which takes seconds the first time.
 
@@ -204,14 +205,13 @@ def shape_of(
     """
     family, bits = families.get(config["model_type"]), _stored_bits(job, config)
     keys = ConfigKeys(job, config, family)
-    check_depth(job, config)
     finding = Finding("", keys.outline()) if keys.suffice() else ask(job, config)
     outline = finding.outline or keys.outline(believe_layout=job.layout is not None and not finding.asked)
     if outline is None:
         return None
     if job.lora and outline.why_no_lora:
         raise job.error("lora", outline.why_no_lora)
-    if outline.tied and has_own_head(job):
+    if outline.tied and own_head(job):
         outline = replace(outline, tied=False)
     return _from_outline(outline, family, bits, finding)
 

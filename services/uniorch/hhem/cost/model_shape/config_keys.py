@@ -3,26 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from uniorch.core.data.outlines import LAYER_KEYS
 from uniorch.core.family import ModelFamily
+from uniorch.core.formats.config_limits import KEYS
 from uniorch.core.formats.outline import Attention, Outline, Part, Projection, Splits, kinds_and_layers
 from uniorch.core.job import Job
 
-# Each dimension, and the keys under which configs give it.
-_KEYS = {
-    "layers": LAYER_KEYS,
-    "hidden": ("hidden_size", "n_embd", "n_embed", "d_model"),
-    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
-    "kv_heads": ("num_key_value_heads", "multi_query_group_num", "num_kv_heads"),
-    "ffn": ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "inner_hidden_size"),
-    "vocabulary": ("vocab_size", "padded_vocab_size"),
-    "positions": ("n_positions", "max_position_embeddings"),
-    "experts": ("num_local_experts", "num_experts", "n_routed_experts"),
-}
 _NEEDED = ("layers", "hidden", "heads", "vocabulary")
 _MAX_SIZE = 1 << 31
 # For an estimate of a config that leaves them to its class.
@@ -45,7 +35,7 @@ class ConfigKeys:
         self._gated = family.gated_mlp if family else looks_gated
         if family is None and (hidden := self._size("hidden")):
             guesses = {"heads": max(1, hidden // _USUAL_HEAD_SIZE), "vocabulary": _USUAL_VOCABULARY}
-            self._values |= {_KEYS[name][0]: size for name, size in guesses.items() if not self._key(name)}
+            self._values |= {KEYS[name][0]: size for name, size in guesses.items() if not self._key(name)}
 
     def suffice(self) -> bool:
         """Whether they tell all that the model would. A plugin vouches for that by giving its class's defaults."""
@@ -182,12 +172,12 @@ class ConfigKeys:
     def _norm_parameters(self) -> int:
         return self._size("hidden") * (1 if self._gated else 2)
 
-    @property
-    def _targets(self) -> tuple[str, ...]:
-        return self._job.lora.targets if self._job.lora else ()
+    @cached_property
+    def _targets(self) -> frozenset[str]:
+        return frozenset(self._job.lora.targets if self._job.lora else ())
 
     def _key(self, dimension: str) -> str | None:
-        return next((key for key in _KEYS.get(dimension, (dimension,)) if self._values.get(key) is not None), None)
+        return next((key for key in KEYS.get(dimension, (dimension,)) if self._values.get(key) is not None), None)
 
     def _size(self, dimension: str, default: int = 0) -> int:
         key = self._key(dimension)
@@ -197,7 +187,7 @@ class ConfigKeys:
             problem = (
                 f"should be a whole number above 0, found {self._values[key]!r:.40}" if key else "is missing; add it"
             )
-            raise self._job.error("model", f"in its config.json, {key or _KEYS[dimension][0]} {problem}")
+            raise self._job.error("model", f"in its config.json, {key or KEYS[dimension][0]} {problem}")
         return default
 
     def _count(self, key: str) -> int:
@@ -205,6 +195,7 @@ class ConfigKeys:
         return value if type(value) is int and 0 < value < _MAX_SIZE else 0
 
 
-def _is_target(name: str, targets: Sequence[str]) -> bool:
+def _is_target(name: str, targets: Collection[str]) -> bool:
     """As PEFT matches them. Without any, all projections are."""
-    return not targets or any(f".{name}".endswith(f".{target}") for target in targets)
+    parts = name.split(".")
+    return not targets or any(".".join(parts[start:]) in targets for start in range(len(parts)))

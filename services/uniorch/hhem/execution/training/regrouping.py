@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from uniorch.core.cluster import Device
 from uniorch.core.errors import UniOrchError
@@ -20,7 +21,7 @@ from uniorch.hhem.execution.training.roster import Roster
 from uniorch.hhem.execution.training.steering import Steering
 from uniorch.hhem.execution.wiring import Outcome, Wiring
 from uniorch.hhem.planning.resize import plan_for_more
-from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.state.entry import Entry
 from uniorch.rpc.tasks import wait_at_most
 
 TICK_SECONDS = 0.5
@@ -60,6 +61,7 @@ class Regrouping:
     @property
     def usable(self) -> frozenset[str]:
         held = set(self._entry.status.devices) - self.releasing
+        held -= self._wiring.fleet.set_aside.devices.keys() - self.roster.holders
         return frozenset(device for device in held if node_of(device) not in self._cut)
 
     @property
@@ -93,7 +95,9 @@ class Regrouping:
         for device in sorted(devices):
             # A standby that hangs is dropped first, so its successor cannot come at once.
             seconds = self.roster.strike(device, time.monotonic(), least_seconds=2 * TICK_SECONDS * standby)
-            if seconds == math.inf:
+            if seconds == math.inf and self._set_aside(device):
+                self._say(f"{device} keeps failing, so it is set aside")
+            elif seconds == math.inf:
                 self._say(f"{device} keeps failing, so the job leaves it out")
             elif seconds > 2 * TICK_SECONDS:
                 self._say(f"{device} has failed again, so its next worker starts in {seconds:g} s")
@@ -128,6 +132,8 @@ class Regrouping:
 
     async def quick_plan(self, present: Planned) -> Planned | None:
         """For the workers that are there: at best without those that are to leave, and else with new workers."""
+        if self._largest is None:  # A head that has adopted the job hears of a failure before it has had a goal.
+            self._goal = self._largest = present
         warm = self._warm
         for devices in dict.fromkeys(map(frozenset, (warm & self.usable, warm, self.usable))):
             if planned := await self._within(present, devices):
@@ -188,7 +194,7 @@ class Regrouping:
             newcomers = (self._goal.plan.ranks.keys() - present.plan.ranks.keys()) & set(devices)
             bases.insert(0 if newcomers else 1, self._goal)
         for base in bases:
-            if planned := await base.within(devices):
+            if planned := await self._plans.within(base, devices):
                 return planned
         return None
 
@@ -207,10 +213,12 @@ class Regrouping:
             return present
         measured = await self._plans.cost(self._plans.nodes(wanted), patient=False)
         cost = (await steering.balancer()).cost(time.time(), measured)
-        if plan := await asyncio.to_thread(plan_for_more, cost, present.plan):
+        if plan := await self._plans.errand(partial(plan_for_more, cost, present.plan)):
             return Planned(plan, cost)
         # A layout of which some replicas are back.
-        partly = self._largest and self._plans.job.layout is not None and await self._largest.within(wanted)
+        partly = (
+            self._largest and self._plans.job.layout is not None and await self._plans.within(self._largest, wanted)
+        )
         return partly if partly and len(partly.plan.devices) > len(present.plan.devices) else present
 
     async def _search(self, devices: Collection[str]) -> Planned | None:
@@ -229,7 +237,7 @@ class Regrouping:
             return goal
         if not self.roster.ready or (self.roster.starting and waited_seconds < COMPANY_SECONDS):
             return None
-        nearer = await goal.within(self._warm & self.usable)
+        nearer = await self._plans.within(goal, self._warm & self.usable)
         if nearer is None or not (joining := nearer.plan.ranks.keys() - ranks):
             return None
         if nearer is not goal and len(nearer.plan.devices) <= len(ranks):
@@ -247,6 +255,13 @@ class Regrouping:
             self._wiring.jobs.advance(self._entry, announce=False, standbys=tuple(each.id for each in standbys))
         if new:
             self._say(f"a standby warms up on {_names(new)}")
+
+    def _set_aside(self, device: str) -> bool:
+        """Only if the job works on others. Once the device is back, it has one more try."""
+        reason = "the workers of a job that trains on other devices kept failing there"
+        if is_aside := bool(self.roster.steps) and self._wiring.fleet.suspect_device(device, reason):
+            self.roster.reprieve(device)
+        return is_aside
 
     def _say(self, text: str) -> None:
         say(self._wiring.jobs, self._entry, text)

@@ -69,6 +69,10 @@ class Roster:
         self.forget([device])
         return wait_seconds
 
+    def reprieve(self, device: str) -> None:
+        """A device that was left out may have a worker again."""
+        self._histories[device] = _History(LAST_STRIKE - 2)
+
     def standbys(self, plan: Plan, wanted: Iterable[Device], now: float) -> tuple[Device, ...]:
         """Those of ``wanted`` that are outside the plan, and have a worker or are due one."""
         taken, busy = plan.ranks.keys() | self.leavers, self.busy

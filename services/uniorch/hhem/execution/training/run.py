@@ -9,13 +9,13 @@ from uniorch.core.worker_protocol import Failure
 from uniorch.hhem.execution.account import say
 from uniorch.hhem.execution.launcher import Crew
 from uniorch.hhem.execution.plans import Planned, node_of
+from uniorch.hhem.execution.run import StoppedError
 from uniorch.hhem.execution.supervisor import Supervisor
 from uniorch.hhem.execution.training.regrouping import TICK_SECONDS, review
 from uniorch.hhem.execution.training.steered_run import SteeredRun
 from uniorch.hhem.execution.training.steering import Steering
-from uniorch.hhem.execution.wiring import Outcome, Wiring, failure_of, retry_while
-from uniorch.hhem.state.jobs import Entry
-from uniorch.hhem.state.store import StoreError
+from uniorch.hhem.execution.wiring import Outcome, Wiring, failure_of
+from uniorch.hhem.state.entry import Entry
 from uniorch.hhem.state.transitions import JobState
 from uniorch.rpc.tasks import in_background, wait_at_most
 
@@ -35,12 +35,12 @@ class TrainingRun(SteeredRun):
     async def run(self) -> Outcome:
         try:
             try:
-                async with in_background(self.regrouping.watch_cuts()):
+                async with in_background(self._kept("the probing", self.regrouping.watch_cuts)):
                     outcome = await self._attempts()
             except Exception as error:
                 if not self._supervisors:
                     raise
-                outcome = Outcome(failure_of(error))
+                outcome = Outcome() if isinstance(error, StoppedError) else Outcome(failure_of(error))
             await self._end_workers()
         finally:
             for task in self._retiring:
@@ -85,11 +85,12 @@ class TrainingRun(SteeredRun):
         if self.adopted:
             outcome, steering = await self._adopt()
         else:
+            await self._read_files()
             planned = await self._unless_stopped(self._plans.search(self._nodes()))
             outcome, steering = await self._attempt(planned, None)
         while True:
             move, self._move = self._move, None
-            if outcome.complete and move and not (self.in_place or self.stopping or self._done):
+            if outcome.complete and move and not (self._stays_for(move) or self.stopping or self._done):
                 if not move.plan.ranks.keys() <= set(self.devices):  # Idle ones may have gone to another job.
                     return outcome
                 self._account.interrupted(move.reason, planned=True)
@@ -173,10 +174,7 @@ class TrainingRun(SteeredRun):
         else:
             crew, self.in_place = Crew(), self._changes_in_place(plan)
             self._roster.holders = set(plan.ranks)
-            self.regrouping.aim(planned._replace(reason=""))
+            self.regrouping.aim(Planned(planned.plan, planned.cost))
 
-        async def store() -> None:
-            self._next_attempt(plan, crew)
-
-        await retry_while(self.entry, StoreError, store)
+        await self._store_attempt(plan, crew)
         return await self._supervise(plan, planned.cost, crew, before=before)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from uniorch.core.plan import Plan
 from uniorch.core.status import Worker
@@ -23,16 +21,14 @@ from uniorch.hhem.execution.supervisor import Supervisor
 from uniorch.hhem.execution.training.regrouping import Regrouping
 from uniorch.hhem.execution.training.steering import Steering
 from uniorch.hhem.execution.wiring import Outcome, Wiring
-from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.state.entry import Entry
 from uniorch.hhem.state.transitions import JobState
-from uniorch.rpc.tasks import in_background
+from uniorch.rpc.tasks import in_background, spawn
 
 # An attempt's last events may come this long after the next has begun.
 LATE_SECONDS = 10.0
 # Until a job has shown how long it takes to regroup.
 REGROUP_SECONDS = 1.0
-
-log = logging.getLogger(__name__)
 
 
 class SteeredRun(Run):
@@ -68,7 +64,7 @@ class SteeredRun(Run):
     def _fixed_move_seconds(self) -> float:
         """What a move costs beyond the transfer of the state. In place, the last one tells."""
         if not self.in_place:
-            return super().move_seconds
+            return self._restart_seconds()
         moves = (each for each in reversed(self.entry.status.interruptions) if each.in_place and each.planned)
         return next((max(each.seconds - self._handover_seconds, each.seconds / 2) for each in moves), REGROUP_SECONDS)
 
@@ -83,18 +79,22 @@ class SteeredRun(Run):
         supervisor = self._supervisor(plan, crew, partial(self._note, self.entry.status.attempt, steering))
         supervisor.begin(adopt=adopt)
         if before:
-            self._retiring.add(task := asyncio.ensure_future(self._retire(before, supervisor)))
+            self._retiring.add(task := spawn(self._retire(before, supervisor)))
             task.add_done_callback(self._retiring.discard)
-        work = [steering.follow_steps(), steering.follow_lengths()]
+        work = [self._kept("the balancer", steering.follow_steps), self._kept("the planner", steering.follow_lengths)]
         if self.in_place:
-            work.append(self._regroup(supervisor, steering))
-        async with in_background(*map(_logged, work)):
+            work.append(self._kept("the regrouping", partial(self._regroup, supervisor, steering)))
+        async with in_background(*work):
             outcome = await supervisor.outcome()
         steering.learn()
         return outcome, steering
 
+    async def _kept(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
+        await self._wiring.vitals.keep_running(f"{name} of job {self.entry.status.id}", work)
+
     def _steering(self, plan: Plan, cost: CostModel | None) -> Steering:
-        return Steering(self._wiring, self.entry, plan, cost, self._direct, self._propose, self._fixed_move_seconds)
+        prices = self._fixed_move_seconds, self._restart_seconds
+        return Steering(self._wiring, self.entry, plan, cost, self._direct, self._propose, *prices)
 
     async def _retire(self, old: Supervisor, new: Supervisor) -> None:
         """The nodes that the next attempt leaves out would never hear of it."""
@@ -126,12 +126,16 @@ class SteeredRun(Run):
         if not self.in_place:
             self._move_to(move)
         elif plan and not self.regrouping.growing(plan):
-            self.regrouping.aim(move)
+            (self._move_to if move.by_checkpoint else self.regrouping.aim)(move)
 
     def _move_to(self, move: Planned) -> None:
         if self._move is None and not self._done and move.plan.ranks.keys() <= set(self.entry.status.devices):
-            self._direct(Directive(pause=True) if self.in_place else Directive(stop=True, restart=True))
+            self._direct(Directive(pause=True) if self._stays_for(move) else Directive(stop=True, restart=True))
             self._move = move
+
+    def _stays_for(self, move: Planned) -> bool:
+        """Whether the workers stay alive through it."""
+        return self.in_place and not move.by_checkpoint
 
     def _explain(self, reason: str) -> None:
         if not self.stopping:
@@ -186,10 +190,3 @@ class SteeredRun(Run):
             entry.furthest_step = report.step
             if self.in_place and entry.record.consecutive_failures:
                 self._wiring.jobs.advance(entry, {"consecutive_failures": 0}, announce=False)
-
-
-async def _logged(work: Coroutine[Any, Any, None]) -> None:
-    try:
-        await work
-    except Exception:
-        log.exception("a job is no longer steered, through a fault in the head")

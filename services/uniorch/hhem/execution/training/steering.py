@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from uniorch.core.errors import UniOrchError
 from uniorch.core.plan import Plan
@@ -17,17 +18,18 @@ from uniorch.hhem.execution.replan import repays, repriced, seconds_saved_per_st
 from uniorch.hhem.execution.supervisor import ADOPT_SECONDS
 from uniorch.hhem.execution.wiring import Wiring
 from uniorch.hhem.rebalance.balancer import Balancer
-from uniorch.hhem.state.jobs import Entry
+from uniorch.hhem.state.entry import Entry
 
 STEER_SECONDS = 0.1
 LEARN_SECONDS = 60.0
+READ_AGAIN_SECONDS = 30.0
 
 
 class Steering:
     """The balancer of one attempt. One that was adopted has no ``cost`` at first.
 
     Samples move through ``direct``. Anything else is for the run to do, which hears of it through ``propose``.
-    ``move_seconds`` is the price of that, less the transfer of the state.
+    ``move_seconds`` is the price of that, less the transfer of the state, and ``restart_seconds`` that of a restart.
     """
 
     def __init__(
@@ -39,17 +41,20 @@ class Steering:
         direct: Callable[[Directive], None],
         propose: Callable[[Planned], None],
         move_seconds: Callable[[], float],
+        restart_seconds: Callable[[], float],
     ) -> None:
         self.plan = plan
         self.lengths_changed = asyncio.Event()
         self._wiring, self._entry, self._plans = wiring, entry, Plans(wiring, entry)
         self._direct, self._propose, self._move_seconds = direct, propose, move_seconds
+        self._restart_seconds = restart_seconds
         self._balancer = Balancer(plan, cost) if cost else None
         self._stepped = asyncio.Event()
 
     async def balancer(self) -> Balancer:
         if self._balancer is None:
-            cost = await self._wiring.cost_models.cost(self._plans.job, self._plans.nodes(self.plan.ranks))
+            facts = await self._plans.facts()
+            cost = self._wiring.cost_models.cost(self._plans.job, facts, self._plans.nodes(self.plan.ranks))
             self._balancer = self._balancer or Balancer(self.plan, cost)
         return self._balancer
 
@@ -72,7 +77,13 @@ class Steering:
     async def follow_steps(self) -> None:
         """Acts on the newest steps, but not more often than would keep this process busy."""
         await self._wiring.fleet.wait_until_up({device.node for device in self.plan.devices}, ADOPT_SECONDS)
-        await self.balancer()
+        while self._balancer is None:
+            try:
+                await self.balancer()
+            except UniOrchError as error:  # The job trains on as it is.
+                self._entry.note(reason=f"it is not balanced: {error}")
+                await asyncio.sleep(READ_AGAIN_SECONDS)
+                self._entry.note(reason="")
         learnt_at = time.monotonic()
         while True:
             await self._stepped.wait()
@@ -80,8 +91,11 @@ class Steering:
             balancer = await self.balancer()
             if directive := balancer.directive():
                 self._direct(directive)
-            if move := balancer.better_plan(self._steps_left, self._move_seconds(), time.time()):
-                self._propose(Planned(*move, f"the devices' speeds have changed, so {_change(self.plan, move[0])}"))
+            if search := balancer.search(self._steps_left, self._move_seconds(), self._restart_seconds(), time.time()):
+                with suppress(UniOrchError):  # The present plan still works.
+                    if move := await self._plans.errand(search):
+                        reason = f"the devices' speeds have changed, so {_change(self.plan, move.plan)}"
+                        self._propose(Planned(move.plan, balancer.cost(time.time()), reason, move.by_checkpoint))
             if time.monotonic() - learnt_at > LEARN_SECONDS:
                 self.learn()
                 learnt_at = time.monotonic()
@@ -100,8 +114,8 @@ class Steering:
             self._direct(Directive(predicted_step_seconds=plan.step_seconds))
             if planned_with or not plan.adaptive:
                 return
-            other, cost, _ = await self._plans.search(nodes)
-            saved_seconds = await asyncio.to_thread(seconds_saved_per_step, plan, other, cost)
+            other, cost, *_ = await self._plans.search(nodes)
+            saved_seconds = await self._plans.errand(partial(seconds_saved_per_step, plan, other, cost))
             if repays(saved_seconds, self._steps_left, self._move_seconds() + handover_seconds(cost, other)):
                 self._propose(Planned(other, cost, f"the data's lengths are known, so {_change(plan, other)}"))
 

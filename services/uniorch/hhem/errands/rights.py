@@ -26,6 +26,8 @@ class Account:
 
 def account_of(unix_user: str) -> Account | None:
     """None if the team has no user, or if this process cannot act as that user."""
+    if not unix_user:
+        return None
     try:
         user = pwd.getpwnam(unix_user)
     except KeyError:
