@@ -27,6 +27,7 @@ BENCHMARKS = {
     "planner": (False, True),
     "policies": (True, True),
     "scheduler": (False, False),
+    "long_life": (False, False),
     "gateway": (False, False),
 }
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -25,7 +26,7 @@ from benchmarks.runs import PERIOD_STEPS, SLOW, WARM_UP_STEPS, Bench, full_rows,
 from benchmarks.sharding import LARGE_MODEL
 from benchmarks.summed_speed import LONG_STEPS, SHORT_STEPS, summed_speed
 
-PARTS = ("kill", "price", "summed", "churn", "checkpoint")
+PARTS = ("kill", "price", "summed", "beside", "churn", "checkpoint")
 TORCHFT = ["torchft==0.2.0", "opentelemetry-sdk==1.39.1", "opentelemetry-exporter-otlp-proto-http==1.39.1"]
 ENDLESS = {"steps": 10**6, "layout": {"dp": 2}}
 KILL_EVERY_SECONDS = 60
@@ -88,27 +89,28 @@ def after_kills(bench, torchft, kills):
 
 
 def speed_of_minute(progress, victim=None):
-    """Tokens a second by the wall clock."""
+    """Tokens a second by the wall clock, and the same against the minute's own steps on both replicas."""
     first = progress.next_row(with_replicas(2))
     if victim is not None:
         kill(progress, victim)
     last = progress.next_row(lambda row: row["at"] >= first["at"] + KILL_EVERY_SECONDS)
-    tokens = {row["step"]: row["input_tokens"] for row in progress.rows if first["step"] < row["step"] <= last["step"]}
-    return sum(tokens.values()) / (last["at"] - first["at"])
+    rows = {row["step"]: row for row in progress.rows if first["step"] < row["step"] <= last["step"]}.values()
+    speed = sum(row["input_tokens"] for row in rows) / (last["at"] - first["at"])
+    return speed, speed / rate(list(filter(with_replicas(2), rows)))
 
 
 def under_churn(bench, torchft, kills):
-    """Minutes with a kill and minutes without take turns in one run."""
+    """Minutes with a kill and minutes without take turns in one run. Each counts against its own whole steps."""
     targets = []
     for name, start in contenders(bench, torchft).items():
         with start() as progress:
             for _ in range(2 * WARM_UP_STEPS):
                 progress.next_row(with_replicas(2))
             pairs = [(speed_of_minute(progress), speed_of_minute(progress, index % 2)) for index in range(kills)]
-        calm, disturbed = map(statistics.median, zip(*pairs, strict=True))
+        calm, disturbed = (statistics.median(speed for speed, _ in each) for each in zip(*pairs, strict=True))
         print(f"{name}: {calm:,.0f} tokens/s undisturbed, and {disturbed:,.0f} with a kill a minute.", flush=True)
         bound = {"at_least": 90} if name == "UniOrch" else {}
-        shares = [disturbed / calm for calm, disturbed in pairs]
+        shares = [disturbed[1] / calm[1] for calm, disturbed in pairs]
         targets.append(Target.of_rounds(f"{name}: speed with a kill a minute", shares, unit="%", **bound))
     return targets
 
@@ -119,9 +121,18 @@ def price_of_peers(bench, rounds):
         makers = {f"{name}, {kind}": partial(bench.uniorch, speeds, recovery=kind) for kind in ("peers", "checkpoint")}
         print_runs(runs := in_rounds(makers, rounds))
         peers, checkpoint = runs.values()
-        losses = [1 - ratio for ratio in ratios(peers, checkpoint)]
+        losses = [1 - busy_share(a, speeds) / busy_share(b, speeds) for a, b in zip(peers, checkpoint, strict=True)]
         targets.append(Target.of_rounds(f"{name} cores: speed that peers cost", losses, at_most=3, unit="%"))
+        by_clock = [1 - ratio for ratio in ratios(peers, checkpoint)]
+        targets.append(Target.of_rounds(f"{name} cores: the same by the clock, with its drift", by_clock, unit="%"))
     return targets
+
+
+def busy_share(run, speeds):
+    """The part of the time that goes into the passes. They are the same work either way, and so take the drift out."""
+    rows = run.rows[WARM_UP_STEPS:]
+    busy = sum(speed * seconds for row in rows for speed, seconds in zip(speeds, row["busy_seconds"], strict=True))
+    return busy / sum(speeds) / sum(row["step_seconds"] for row in rows)
 
 
 def summed_speeds(folder, rounds):
@@ -130,6 +141,27 @@ def summed_speeds(folder, rounds):
     for name, bench in {"chat rows": chat_bench(folder, SHORT_STEPS), "full rows": Bench(folder, SHORT_STEPS)}.items():
         targets += [replace(each, name=f"{name}, {each.name}") for each in summed_speed(bench, {}, rounds)[1]]
     return targets
+
+
+def beside_independent_runs(bench, rounds):
+    """Two busy cores may slow each other. Two jobs that share nothing but the machine show by how much."""
+
+    def side_by_side():
+        with ThreadPoolExecutor() as threads:
+            first, second = threads.map(lambda _: bench.uniorch([1]), range(2))
+        others.append(second)
+        return first
+
+    others = []
+    makers = {"alone": partial(bench.uniorch, [1]), "beside another job": side_by_side}
+    print_runs(runs := in_rounds(makers | {"on both cores": partial(bench.uniorch, [1, 1])}, rounds))
+    alone, firsts, together = runs.values()
+    apart = [sum(shares) / 2 for shares in zip(ratios(firsts, alone), ratios(others, alone), strict=True)]
+    return [
+        Target.of_rounds("two jobs side by side, of twice the solo speed", apart, unit="%"),
+        Target.of_rounds("one job on both cores, of twice the solo speed", ratios(together, alone, alone), unit="%"),
+        Target.of_rounds("one job on both cores, of those two jobs", ratios(together, firsts, others), unit="%"),
+    ]
 
 
 def checkpoint_pause(folder, saves):
@@ -179,6 +211,8 @@ def main():
             targets += price_of_peers(bench, options.rounds)
         if "summed" in parts:
             targets += summed_speeds(folder, options.rounds)
+        if "beside" in parts:
+            targets += beside_independent_runs(bench, options.rounds)
         if "churn" in parts:
             targets += under_churn(bench, options.torchft, options.rounds)
         if "checkpoint" in parts:
