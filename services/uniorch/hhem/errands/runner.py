@@ -47,13 +47,14 @@ def _answer(request: bytes) -> bytes:
 
 
 def _serve(connection: socket.socket, memory_bytes: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with suppress(ValueError):  # The head's own limit is lower.
         resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
     connection.sendall(framed(os.getpid()))
     with connection.makefile("rb") as requests:
         while header := requests.read(LENGTH.size):
+            # Each time, since the kernel forgets it when an errand takes a team's rights.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
             connection.sendall(_answer(requests.read(*LENGTH.unpack(header))))
 
 
