@@ -46,16 +46,21 @@ def _answer(request: bytes) -> bytes:
     return framed((None, MemoryError()))
 
 
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
 def _serve(connection: socket.socket, memory_bytes: int) -> None:
+    _die_with_parent()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with suppress(ValueError):  # The head's own limit is lower.
         resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
     connection.sendall(framed(os.getpid()))
     with connection.makefile("rb") as requests:
         while header := requests.read(LENGTH.size):
-            # Each time, since the kernel forgets it when an errand takes a team's rights.
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-            connection.sendall(_answer(requests.read(*LENGTH.unpack(header))))
+            answer = _answer(requests.read(*LENGTH.unpack(header)))
+            _die_with_parent()  # The kernel forgets it when an errand takes a team's rights.
+            connection.sendall(answer)
 
 
 def main(memory_bytes: int, modules: Sequence[str]) -> None:

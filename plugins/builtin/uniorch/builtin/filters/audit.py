@@ -24,7 +24,7 @@ REFUSALS_PER_SECOND, REFUSALS_AT_ONCE = 1, 200
 
 _READS = ("Get", "List", "Sample", "Watch", "Plan", "Report", "Read", "Offer")
 # The fields that say what a request is about. Commands and environments may hold secrets, and are left out.
-_SUBJECTS = ("job_id", "request_id", "id", "team", "node", "device", "action", "force", "dry_run")
+_SUBJECTS = ("job_id", "request_id", "id", "team", "node", "action", "force")
 _MAX_CHARACTERS = 300
 
 
