@@ -11,7 +11,6 @@ A command that is a training ``worker`` gets no SIGTERM and no grace, so that a 
 
 from __future__ import annotations
 
-import ctypes
 import json
 import os
 import pwd
@@ -28,11 +27,11 @@ from typing import Any
 import psutil
 
 from uniorch.core.host.namespaces import enter
+from uniorch.core.host.parentage import adopt_orphans, die_with_parent
 from uniorch.hal.throttle import Throttle, throttle
 
 GRACE_SECONDS = 3.0
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _ENDING_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 
 
@@ -41,7 +40,7 @@ class Keeper:
 
     def __init__(self, orders: dict[str, Any]) -> None:
         # Orphans become our children instead of init's, so not even a daemon can slip away.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        adopt_orphans()
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, *_ENDING_SIGNALS):
@@ -75,7 +74,7 @@ class Keeper:
         return 1 if self._status is None or self._status < 0 else self._status
 
     def _prepare_child(self) -> None:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        die_with_parent()
         if cores := self._orders.get("cores"):
             with suppress(OSError):  # The job's control group may have lost them meanwhile.
                 os.sched_setaffinity(0, cores)

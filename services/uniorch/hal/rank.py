@@ -6,7 +6,6 @@ its own vendor's interpreter and environment. It imports nothing that takes time
 
 from __future__ import annotations
 
-import ctypes
 import json
 import os
 import signal
@@ -14,13 +13,13 @@ import socket
 import sys
 from contextlib import suppress
 
-CANNOT_RUN = 127
+from uniorch.core.host.parentage import die_with_parent
 
-_PR_SET_PDEATHSIG = 1
+CANNOT_RUN = 127
 
 
 def main(ranks_file: str) -> int:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # torchrun in turn dies with its keeper.
+    die_with_parent()  # torchrun in turn dies with its keeper.
     with open(ranks_file) as file:  # noqa: PTH123
         own = json.load(file)[int(os.environ["LOCAL_RANK"])]
     with socket.socket(socket.AF_UNIX) as agent:  # A user's script does not know the agent.

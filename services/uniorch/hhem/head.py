@@ -73,7 +73,7 @@ class Head:
                 f"{source or 'cluster'}: node '{min(twice)}' has joined already; describe it by another name"
             )
         cost = self.wiring.cost_models.cost(job, facts, present + absent, await self._fleet.links(present))
-        return await self.wiring.errands.plan(caller.team, f"{job.source}: planning it", partial(plan_job, cost))
+        return await self.wiring.errands.plan_for(caller.team, job, partial(plan_job, cost))
 
     async def submit(self, caller: Caller, request: pb.SubmitJobRequest) -> JobStatus:
         team = team_of(caller, request.team)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from uniorch.core.errors import InputError
+from uniorch.core.job import Job
 from uniorch.rpc.tasks import Lanes
 
 # How many run at once for one team, or for one running job.
@@ -48,6 +49,9 @@ class Errands:
     async def plan(self, lane: str, doing: str, work: Callable[[], T]) -> T:
         remedy = "check the sizes in the job and its model, or give a layout"
         return await self._by(self.bounds.plan_seconds, self._plans, lane, doing, remedy, work)
+
+    async def plan_for(self, lane: str, job: Job, work: Callable[[], T]) -> T:
+        return await self.plan(lane, f"{job.source}: planning it", work)
 
     async def warm_up(self) -> None:
         """Makes the first errand as quick as the others."""

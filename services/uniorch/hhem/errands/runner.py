@@ -6,7 +6,6 @@ there and then answers errands. Each message is a pickle behind its length. All 
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import importlib
 import os
@@ -22,10 +21,9 @@ from contextlib import suppress
 from typing import Any
 
 from uniorch.core.errors import UniOrchError
+from uniorch.core.host.parentage import die_with_parent
 
 LENGTH = struct.Struct("!Q")
-
-_PR_SET_PDEATHSIG = 1
 
 
 def framed(value: Any) -> bytes:
@@ -46,12 +44,8 @@ def _answer(request: bytes) -> bytes:
     return framed((None, MemoryError()))
 
 
-def _die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-
-
 def _serve(connection: socket.socket, memory_bytes: int) -> None:
-    _die_with_parent()
+    die_with_parent()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with suppress(ValueError):  # The head's own limit is lower.
         resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
@@ -59,7 +53,7 @@ def _serve(connection: socket.socket, memory_bytes: int) -> None:
     with connection.makefile("rb") as requests:
         while header := requests.read(LENGTH.size):
             answer = _answer(requests.read(*LENGTH.unpack(header)))
-            _die_with_parent()  # The kernel forgets it when an errand takes a team's rights.
+            die_with_parent()  # The kernel forgets it when an errand takes a team's rights.
             connection.sendall(answer)
 
 

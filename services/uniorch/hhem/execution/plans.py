@@ -98,7 +98,7 @@ class Plans:
 
     async def errand(self, work: Callable[[], T]) -> T:
         """In the job's own lane, so that no recovery waits for its team's other plans."""
-        return await self._wiring.errands.plan(self._entry.status.id, f"{self.job.source}: planning it", work)
+        return await self._wiring.errands.plan_for(self._entry.status.id, self.job, work)
 
     async def within(self, planned: Planned, devices: Collection[str]) -> Planned | None:
         """The plan less its other devices, found without a search. None if the rest cannot hold the model."""

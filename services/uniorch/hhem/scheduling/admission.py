@@ -65,9 +65,7 @@ class Admission:
     async def needs(self, team: str, job: Job, facts: JobFacts) -> Needs:
         kinds = self._some_kinds()
         work = partial(needs_of, self._cost_models.for_job(job, facts), kinds)
-        return await self._needs.get(
-            (signature_of(job), facts.digest), lambda: self._errands.plan(team, _planning(job), work)
-        )
+        return await self._needs.get((signature_of(job), facts.digest), lambda: self._errands.plan_for(team, job, work))
 
     async def admit(
         self, team: str, work: Job | Script, facts: JobFacts, limits: Mapping[str, int], steps: int
@@ -98,7 +96,7 @@ class Admission:
     ) -> Plan:
         kinds = self.kinds
         work = partial(best_plan, self._cost_models.for_job(job, facts), kinds, needs, limits, among)
-        return await self._errands.plan(team, _planning(job), work)
+        return await self._errands.plan_for(team, job, work)
 
     def _some_kinds(self) -> DeviceKinds:
         if not (kinds := self.kinds).devices:
@@ -113,12 +111,8 @@ class Admission:
                 check_limits(work, kinds, needs := script_needs(work, kinds), limits)
                 return Verdict(needs)
             errand = partial(verdict_on, self._cost_models.for_job(work, facts), kinds, limits)
-            verdict = await self._errands.plan(team, _planning(work), errand)
+            verdict = await self._errands.plan_for(team, work, errand)
             known.put(key, verdict.needs)
             return verdict
 
         return await self._verdicts.get((team, *key, *sorted(limits.items())), make)
-
-
-def _planning(job: Job) -> str:
-    return f"{job.source}: planning it"

@@ -84,7 +84,7 @@ class Jobs:
         self, entry: Entry, record: Mapping[str, Any] | None = None, announce: bool = True, **status: Any
     ) -> None:
         """A change that must be on the disk before anything follows from it."""
-        updated = replace(entry.record, status=entry.status_with(**status), **(record or {}))
+        updated = _updated(entry, record, status)
         self.store.update(updated, _spans(entry, updated), announce=announce or entry.status.id in self.unsaved)
         self._accept(entry, updated)
 
@@ -93,7 +93,7 @@ class Jobs:
     ) -> None:
         """A change that holds even if the disk is full, and is then stored later."""
         if not self.store.database.insist(lambda: self.update(entry, record, announce, **status)):
-            updated = replace(entry.record, status=entry.status_with(**status), **(record or {}))
+            updated = _updated(entry, record, status)
             spans = _spans(entry, updated)
             self._accept(entry, updated)
             entry.spans, self.unsaved[entry.status.id] = spans, entry
@@ -173,6 +173,10 @@ class Jobs:
             del self.entries[record.status.id]
             self.outputs.remove(record.status)
         entry.changed.notify()
+
+
+def _updated(entry: Entry, record: Mapping[str, Any] | None, status: Mapping[str, Any]) -> Record:
+    return replace(entry.record, status=entry.status_with(**status), **(record or {}))
 
 
 def _spans(entry: Entry, updated: Record) -> list[Span]:
