@@ -122,9 +122,12 @@ def moved(folder, settings, devices, slow, *, in_place):
 
 
 def test_layers_move_by_a_checkpoint_where_a_handover_has_no_room(tmp_path):
-    """Neither device has the memory for a replica, and one key/value head rules out tensor parallel."""
+    """No device has the memory for a replica, and one key/value head rules out tensor parallel.
+
+    On two devices, a stage with its mirror is as large as a replica, so the measured speeds would choose between them.
+    """
     settings = wide_job(tmp_path, 12, steps=100_000, sharding="optimizer")
-    before, after, metrics, shown = moved(tmp_path, settings, [{"memory_gb": 0.4545}] * 2, slow_down, in_place=False)
+    before, after, metrics, shown = moved(tmp_path, settings, [{"memory_gb": 0.445}] * 3, slow_down, in_place=False)
     assert "the layers move to" in shown and after["layers"] < before["layers"]
     assert_same_curve(metrics, train_plainly({**settings, "steps": len(metrics)})[1])
 
