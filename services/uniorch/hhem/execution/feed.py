@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from uniorch.core.errors import NotFoundError, UnavailableError
 from uniorch.core.status import LogLine
-from uniorch.core.worker_protocol import Saved, StepReport
+from uniorch.core.worker_protocol import Saved, StepReport, Training
 from uniorch.hhem.execution.wiring import Wiring
 from uniorch.hhem.state.entry import Entry
 from uniorch.rpc.convert import event_from_message
@@ -29,6 +29,7 @@ class Feed:
         self._stored = wiring.jobs.store.cursor(entry.status.id, self._source)
         self._request = hal_pb2.WatchWorkersRequest(job_id=part_id, attempt=attempt)
         self._following = asyncio.Lock()
+        self._logged_step = 0
 
     async def follow(self) -> None:
         """Goes on from where it was, to the stream's end. Raises UnavailableError if the node is lost."""
@@ -57,8 +58,14 @@ class Feed:
             jobs.append(self._entry, [LogLine(self._node, notice, from_agent=True)])
         events = list(map(event_from_message, batch.events))
         for event in events:
+            if isinstance(event, Training):
+                self._logged_step = min(event.step, jobs.store.log.newest_step(self._entry.status.id))
             self._take(self._node, event)
         unstored = events[max(0, self._stored - before) :]
-        news = [event for event in unstored if isinstance(event, StepReport | Saved | LogLine)]
+        news = [event for event in unstored if self._is_news(event)]
         jobs.append(self._entry, news, (self._source, batch.last_sequence))
         self._request.after_sequence = batch.last_sequence
+
+    def _is_news(self, event: object) -> bool:
+        """An attempt begins by reporting the steps whose rows were lost with a node. Some reports had got through."""
+        return event.step > self._logged_step if isinstance(event, StepReport) else isinstance(event, Saved | LogLine)

@@ -94,6 +94,11 @@ class EventLog:
         query = "SELECT sequence FROM events WHERE job_id = ? ORDER BY sequence DESC LIMIT 1 OFFSET ?"
         return next((sequence for (sequence,) in self._database.rows(query, (job_id, count))), 0)
 
+    def newest_step(self, job_id: str) -> int:
+        """The one that was reported last, or 0."""
+        query = f"SELECT step FROM events INDEXED BY events_by_job WHERE {_STEPS} ORDER BY sequence DESC LIMIT 1"
+        return next((step for (step,) in self._database.rows(query, {"job": job_id})), 0)
+
     def steps(self, job_id: str, newest: int, count: int) -> list[pb.JobEvent]:
         """So many, spread from the first that is stored to the ``newest``."""
         ((first,),) = self._database.rows(f"SELECT min(step) FROM events WHERE {_STEPS}", {"job": job_id})
