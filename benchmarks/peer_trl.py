@@ -15,12 +15,12 @@ from trl import SFTConfig, SFTTrainer
 class Clock(TrainerCallback):
     """Writes what the benchmark reads of a UniOrch run."""
 
-    def __init__(self, output, tokens_by_step):
-        self._output, self._tokens = output, tokens_by_step
+    def __init__(self, output, tokens_by_step, pids=None):
+        self._output, self._tokens, self._pids = output, tokens_by_step, pids or [os.getpid()]
 
     def on_train_begin(self, args, state, control, **_):
         if state.is_world_process_zero:
-            (self._output / "status.json").write_text(json.dumps({"workers": [{"pid": os.getpid()}]}))
+            (self._output / "status.json").write_text(json.dumps({"workers": [{"pid": pid} for pid in self._pids]}))
         self._previous = time.perf_counter()
 
     def on_step_end(self, args, state, control, **_):

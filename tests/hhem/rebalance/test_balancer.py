@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks.fleets import cost_model, llama, node
 from uniorch.core.job import EvenLayout
+from uniorch.core.median_filter import MedianFilter
 from uniorch.core.plan import Replica, Stage
 from uniorch.core.worker_protocol import RankTiming, StepReport
 from uniorch.hhem.cost.model import CostModel
@@ -16,7 +17,6 @@ from uniorch.hhem.planning.planner import plan_job
 from uniorch.hhem.planning.resize import plan_for_more
 from uniorch.hhem.rebalance.balancer import Balancer
 from uniorch.hhem.rebalance.lockstep import polished, seconds_in_lockstep
-from uniorch.hhem.rebalance.median_filter import MedianFilter
 
 
 class Simulation:

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from uniorch.core.median_filter import MedianFilter
 from uniorch.core.plan import Plan
 from uniorch.core.worker_protocol import Directive, RankTiming, StepReport
 from uniorch.hhem.cost.batch_split import split_samples
@@ -16,7 +17,6 @@ from uniorch.hhem.cost.mirrors import handover_seconds, twins_of
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.rebalance.learning import chip_factors, link_factors, with_slowdowns
 from uniorch.hhem.rebalance.lockstep import most_rounds, polished, seconds_in_lockstep
-from uniorch.hhem.rebalance.median_filter import MedianFilter
 from uniorch.hhem.rebalance.moves import MOVE_PAYBACK, Move, better_cut, better_shares
 from uniorch.hhem.rebalance.updates import Updates
 

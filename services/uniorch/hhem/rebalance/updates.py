@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from uniorch.core.median_filter import MedianFilter
 from uniorch.core.plan import Plan
 from uniorch.core.worker_protocol import RankTiming
-from uniorch.hhem.rebalance.median_filter import MedianFilter
 
 # Shares are out of line once one is this far from its replica's part of the speed.
 SHARE_IMBALANCE = 1.25
