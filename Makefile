@@ -18,8 +18,8 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/python examples/smollm2/make_chats.py
 	$(BIN)/uniorch train examples/smollm2/job.yaml --cluster examples/unequal-cpus.yaml --output $(DEMO)
-	$(BIN)/uniorch export $(DEMO) --to $(DEMO)/export
-	$(BIN)/python examples/smollm2/generate.py $(DEMO)/export
+	$(BIN)/uniorch eval $(DEMO) --cluster examples/unequal-cpus.yaml
+	$(BIN)/uniorch generate $(DEMO) 'What does os.rmdir do?' --max-new-tokens 128
 
 test: lint pytest
 

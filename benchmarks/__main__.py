@@ -15,6 +15,8 @@ BENCHMARKS = {
     "pipeline": (False, False),
     "sharding": (False, False),
     "qlora": (False, False),
+    "generate": (False, False),
+    "trainer": (False, False),
     "recovery": (False, False),
     "campaign": (False, False),
     "families": (False, False),

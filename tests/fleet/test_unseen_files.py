@@ -7,15 +7,19 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.needs import need, need_root
 from tests.support import tasks
+from tests.support.answers import greedy, loaded, read_rows, write_prompts
 from tests.support.commands import uniorch, wait_for
 from tests.support.fleet import running
-from tests.support.jobs import read_metrics, read_status, write_json
+from tests.support.jobs import job_settings, ragged_rows, read_metrics, read_status, write_json, write_rows
+from tests.support.ranks import train
 from tests.support.reference import assert_same_curve
 from uniorch.core.formats.run_folder import OutputFolder
-from uniorch.sdk import AsyncClient, InputError, NotFoundError
+from uniorch.sdk import AsyncClient, InferenceReport, InputError, NotFoundError, generation_job
+from uniorch.train.checkpoint.export import export
 
 CONFIG = {
     "model_type": "llama",
@@ -100,3 +104,23 @@ def test_a_detached_run_is_exported_and_goes_on_from_the_head_or_from_the_users_
     assert [path.name for path in fleet.decoy.iterdir()] == ["model"]
     audited = [json.loads(line)["method"] for line in (fleet.state.path / "audit.jsonl").read_text().splitlines()]
     assert {"PutFile", "SubmitJob", "DropKeptRun"} == set(audited)
+
+
+def test_the_queue_generates_and_scores_with_the_best_checkpoint_of_a_run_that_only_the_user_has(fleet):
+    desk, rows = fleet.desk / "inference", ragged_rows(4, seed=5)
+    settings = job_settings(desk, layers=1, steps=4, eval_every=1, checkpoint_every=1, keep_checkpoints=1, lora={})
+    settings |= {"eval_data": str(write_rows(desk / "held-out.jsonl", rows)), "optimizer": {"lr": 0.2}}
+    best = min(train(settings, run := desk / "run", devices=1), key=lambda row: row["eval_loss"])
+    assert OutputFolder(run).checkpoint_steps() == [best["step"], 4]
+    export(OutputFolder(run), best["step"], desk / "best", torch.float32, adapter=False)
+    prompts = write_prompts(desk / "prompts.jsonl", 5)
+
+    client = fleet.client()
+    job = client.submit(generation_job(run, desk / "prompts.jsonl", step="best", max_new_tokens=6), desk / "answered")
+    reports = [event for event in client.watch(job.id) if isinstance(event, InferenceReport)]
+    assert (client.status(job.id).state, reports[-1].done) == ("succeeded", 5), client.why(job.id)
+    answers = [row["output_ids"] for row in read_rows(desk / "answered/answers.jsonl")]
+    assert answers == greedy(loaded(desk / "best"), prompts, 6)
+
+    scored = uniorch("eval", run, "--step", "best", "--queue", "--state", fleet.state.path, "--json")
+    assert json.loads(scored.stdout)["loss"] == pytest.approx(best["eval_loss"], rel=1e-5)

@@ -102,8 +102,11 @@ class Tour:
         """The version of each stored format, and the outline of what was written in it."""
         from torch.distributed.checkpoint import FileSystemReader
 
+        from uniorch.core.job_keys.inference import Inference
+        from uniorch.core.worker_protocol import load_plan
         from uniorch.hhem.state.backup import copy_database
         from uniorch.sdk.files.kept import KeptRun
+        from uniorch.train.inference.record import record_of
 
         run = self.folder / "out/done"
         checkpoint = max(run.glob("checkpoints/step-*"))
@@ -126,6 +129,9 @@ class Tour:
         formats["kept run"] = _outline(json.loads((self.folder / ".uniorch-kept.json").read_text()))
         copy_database(self.state / "jobs.sqlite", self.folder / "backup")
         formats["backup"] = _outline(json.loads((self.folder / "backup/backup.json").read_text()))
+        claimed = dict.fromkeys(("data", "data.columns", "tokenizer", "chat_template", "lora"))
+        job = load_plan(run / "plan.json")[0].model_copy(update={"inference": Inference(task="generate")})
+        formats["inference record"] = _outline(record_of(job, claimed, "weights"))
         formats["audit log"] = _outline(*map(json.loads, (self.state / "audit.jsonl").read_text().splitlines()))
         tensors = FileSystemReader(checkpoint).read_metadata().state_dict_metadata
         formats["checkpoint"]["outline"] += sorted(f"{key} {each.properties.dtype}" for key, each in tensors.items())

@@ -55,7 +55,7 @@ def shape_in_process(job):
 
 
 def plan_for(settings, devices=8):
-    job = Job.from_dict(settings)
+    job = settings if isinstance(settings, Job) else Job.from_dict(settings)
     shape = shape_in_process(job) if job.model else None
     profiles = [Profile(1e11 / by, 1e10 / by, "measured", 8e-6 * by) for by in ([1, 2, 3] * devices)[:devices]]
     cpus = [Device("cpu", 1 << 35, f"local/{index}", "cpu", profile=each) for index, each in enumerate(profiles)]

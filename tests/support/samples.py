@@ -26,17 +26,17 @@ def data_settings(folder, data, vocabulary=50000, **changes):
     return json.loads(json.dumps(settings, default=str))
 
 
+def call_in_this_process(task, request, _on_progress=None):
+    with patch.dict(os.environ):
+        return json.loads(json.dumps(answer(task, json.loads(json.dumps(request)))))
+
+
 @contextmanager
 def in_this_process():
     """Spares each case a new interpreter, which would take seconds to import transformers."""
-
-    def call(task, request, _on_progress=None):
-        with patch.dict(os.environ):
-            return json.loads(json.dumps(answer(task, json.loads(json.dumps(request)))))
-
     with (
-        patch("uniorch.core.data.preparation.call", call),
-        patch("uniorch.cli.data.call", call),
+        patch("uniorch.core.data.preparation.call", call_in_this_process),
+        patch("uniorch.cli.data.call", call_in_this_process),
         patch("uniorch.train.data.prepare.__main__.say"),
         patch("uniorch.train.data.prepare.tokenizing.MAX_PROCESSES", 1),
     ):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from uniorch.sdk import Client
+    from uniorch.sdk import AsyncClient, Client
     from uniorch.sdk.calls import Endpoint
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
@@ -32,10 +32,19 @@ class Connection:
     state: StateOption = None
 
     def client(self) -> Client:
-        from uniorch.cli.transfer_progress import TransferProgress
         from uniorch.sdk import Client
 
-        client = Client(self.address, token=self._token(), state=self.state, ca=self.ca, on_transfer=TransferProgress())
+        return self._opened(Client)
+
+    def async_client(self) -> AsyncClient:
+        from uniorch.sdk import AsyncClient
+
+        return self._opened(AsyncClient)
+
+    def _opened(self, kind: Any) -> Any:
+        from uniorch.cli.transfer_progress import TransferProgress
+
+        client = kind(self.address, token=self._token(), state=self.state, ca=self.ca, on_transfer=TransferProgress())
         if self.token_file:
             client._files.connection.endpoint.way["token_file"] = str(self.token_file.absolute())
         return client

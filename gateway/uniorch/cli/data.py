@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -33,8 +33,8 @@ _MARKS = (("«", "»"), ("⟦", "⟧"), ("⟪", "⟫"), ("【", "】"))
 log = logging.getLogger(__name__)
 
 
-def run_data(job_path: Path, show: int, *, as_json: bool) -> None:
-    job = Job.from_file(job_path)
+def run_data(job_path: Path, overrides: Sequence[str], show: int, *, as_json: bool) -> None:
+    job = Job.from_file(job_path, overrides)
     if job.factory:
         raise job.error("factory", "supplies its own data; 'uniorch data' is for a job with model and data")
     check_data_exists(job)
@@ -54,14 +54,14 @@ def run_data(job_path: Path, show: int, *, as_json: bool) -> None:
 def with_prepared_data(job: Job, run: OutputFolder) -> Job:
     """For ``train``: puts all the samples into the cache. Where only the workers have the packages, they do that."""
     check_data_exists(job)
-    if job.factory or not can_prepare():
+    if not job.data or not can_prepare():
         return job
     recipe = Recipe.of(job, run)
     recipe.check_unchanged(run)
     if summary := read_summary(run.tokens, recipe.key):
-        return job.with_lengths(summary.lengths)
+        return job.with_lengths(summary.epochs[job.samples_field].lengths)
     with _progress() as on_progress, prepared(recipe, on_progress, spare=True) as (_, summary):
-        return job.with_lengths(summary.lengths)
+        return job.with_lengths(summary.epochs[job.samples_field].lengths)
 
 
 def with_lengths_to_submit(job: Job) -> Job:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -10,11 +11,13 @@ from pathlib import Path
 
 from uniorch.core.chip import chip_backends
 from uniorch.core.cluster import ClusterFile
-from uniorch.core.errors import InputError
+from uniorch.core.errors import InputError, UniOrchError
 from uniorch.core.host.folders import cache_folder
 from uniorch.core.host.plugin_loader import Plugins
+from uniorch.core.job import Job
 from uniorch.gateway.server import serve_gateway
-from uniorch.hal.inventory import Inventory, split_cluster
+from uniorch.hal.interpreters import Interpreters
+from uniorch.hal.inventory import Inventory, split_cluster, with_health
 from uniorch.hal.servicer import serve_hal
 from uniorch.hhem.cost.factors import FactorFile
 from uniorch.hhem.service import HeadSettings, serve_hhem
@@ -25,6 +28,8 @@ from uniorch.tccl.service.rank_tables import DEFAULT_STALL_SECONDS
 from uniorch.tccl.service.servicer import serve_tccl
 
 ANY_LOOPBACK_PORT = "127.0.0.1:0"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,24 @@ class LocalFleet:
                 "'uniorch plan', and 'uniorch doctor' lists the devices here"
             )
         return cls(plugins, present, declared.model_copy(update={"nodes": absent}) if declared and absent else None)
+
+
+async def check_devices(job: Job, fleet: LocalFleet) -> None:
+    """On a fleet a job would wait for its devices to be mended. Here nobody else will do that."""
+    for node in fleet.described.nodes if fleet.described else ():
+        log.warning("node '%s' is not on this machine, so the job runs without it", node.name)
+    backends = chip_backends(fleet.plugins)
+    problems, usable = [], 0
+    for inventory in fleet.present:
+        interpreters = Interpreters(backends, inventory.pythons)
+        devices = (await interpreters.describe(with_health(inventory.node, backends))).devices
+        problems += [f"{device.id}: {device.problem}" for device in devices if device.problem]
+        await interpreters.check(healthy := [device for device in devices if not device.problem], job)
+        usable += len(healthy)
+    if problems and not usable:
+        raise UniOrchError(f"{problems[0]}. To train on cores instead, list 'chip: cpu' in a cluster file")
+    for problem in problems:
+        log.warning("the job runs without %s", problem)
 
 
 @asynccontextmanager

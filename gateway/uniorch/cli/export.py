@@ -10,6 +10,7 @@ from uniorch.cli.connection import Connection
 from uniorch.cli.kept_run import catch_up
 from uniorch.cli.packages import require
 from uniorch.core.errors import InputError
+from uniorch.core.formats.checkpoints.best import named_step
 from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.formats.units import parse_bytes
 
@@ -18,7 +19,7 @@ def run_export(
     connection: Connection,
     output: Path,
     target: Path,
-    step: int | None,
+    step: str | None,
     precision: str,
     *,
     adapter: bool,
@@ -33,14 +34,10 @@ def run_export(
         except ValueError as error:
             raise InputError(f"--max-shard-size: {error}") from None
     catch_up(connection, output)
-    steps = OutputFolder(output).checkpoint_steps(incomplete=True)
-    if not steps:
-        raise InputError(f"{output}: holds no checkpoint; name the --output folder of a run that has saved one")
-    if step is not None and step not in steps:
-        raise InputError(f"--step: {output} has no checkpoint of step {step}; it has {', '.join(map(str, steps))}")
+    number = named_step(OutputFolder(output), step)
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise InputError(f"{target}: already exists; give a new or empty folder with --to")
     require("torch")
-    arguments = [str(output.resolve()), str(step or 0), str(target.resolve()), precision]
+    arguments = [str(output.resolve()), str(number or 0), str(target.resolve()), precision]
     os.chdir("/")  # With -m, Python would import modules from the working directory before its own.
     os.execv(sys.executable, [sys.executable, "-m", "uniorch.train.checkpoint.export", *arguments, *flags])

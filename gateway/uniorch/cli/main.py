@@ -16,8 +16,10 @@ from uniorch.cli.connection import CaOption, Connection, JsonOption, TokenFileOp
 from uniorch.cli.diagnose import bench
 from uniorch.cli.fabric import command as fabric
 from uniorch.cli.fleet import access_commands, fleet_commands, operator_commands
-from uniorch.cli.fleet.fleet_commands import JobArgument
+from uniorch.cli.fleet.fleet_commands import JobArgument, SetOption
 from uniorch.cli.fleet.health import health
+from uniorch.cli.inference import commands as inference_commands
+from uniorch.cli.inference.flags import ClusterOption, StepOption
 from uniorch.cli.output.terminal import printable
 from uniorch.cli.simulate.command import simulate
 from uniorch.core.errors import UniOrchError
@@ -25,10 +27,6 @@ from uniorch.core.host.gc_freeze import gc_frozen_imports
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(bench.app, name="bench", help="Measure this machine or fleet.")
-
-ClusterOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="The devices to use. Without it: all on this machine.")
-]
 
 
 class Service(str, Enum):
@@ -82,12 +80,13 @@ def conformance(
 def data(
     job: JobArgument,
     show: Annotated[int, typer.Option(min=0, max=10_000, metavar="N", help="Print N samples, targets marked.")] = 0,
+    overrides: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check and tokenize a job's data, and show what would be trained. It takes no device."""
     from uniorch.cli.data import run_data
 
-    run_data(job, show, as_json=as_json)
+    run_data(job, overrides or (), show, as_json=as_json)
 
 
 @app.command()
@@ -96,12 +95,13 @@ def plan(
     cluster: ClusterOption = None,
     as_json: JsonOption = False,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the placement and the timeline.")] = None,
+    overrides: SetOption = None,
 ) -> None:
     """Show how a job would be split. It needs only the model's config."""
     with gc_frozen_imports():
         from uniorch.cli.plan.command import run_plan
 
-    run_plan(job, cluster, plot, as_json=as_json)
+    run_plan(job, overrides or (), cluster, plot, as_json=as_json)
 
 
 @app.command()
@@ -122,11 +122,12 @@ def train(
     output: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for metrics and checkpoints.")],
     cluster: ClusterOption = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the newest checkpoint in DIR.")] = False,
+    overrides: SetOption = None,
 ) -> None:
     """Train on this machine. Ctrl-C saves a checkpoint and stops."""
     from uniorch.cli.train import run_train
 
-    run_train(job, cluster, output, resume=resume)
+    run_train(job, overrides or (), cluster, output, resume=resume)
 
 
 @app.command()
@@ -135,7 +136,7 @@ def export(
     connection: Connection,
     output: Annotated[Path, typer.Argument(metavar="DIR", help="The output folder of a run.", show_default=False)],
     to: Annotated[Path, typer.Option(metavar="FOLDER", help="A new folder for the model.")],
-    step: Annotated[int | None, typer.Option(help="The checkpoint to export. Without it: the newest.")] = None,
+    step: StepOption = None,
     precision: Annotated[ExportPrecision, typer.Option(case_sensitive=False)] = ExportPrecision.fp32,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapter, not the merged model.")] = False,
     max_shard_size: Annotated[
@@ -204,6 +205,7 @@ def serve(
     Serving(**flags).run()
 
 
+inference_commands.register(app)
 fleet_commands.register(app)
 operator_commands.register(app)
 for command in (simulate, health, access_commands.certs):

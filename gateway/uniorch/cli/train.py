@@ -3,37 +3,30 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from uniorch.cli.connection import Connection
 from uniorch.cli.data import with_prepared_data
-from uniorch.cli.embedded import LocalFleet, embedded_client
+from uniorch.cli.embedded import LocalFleet, check_devices, embedded_client
 from uniorch.cli.kept_run import catch_up
 from uniorch.cli.output.signals import on_interrupt
 from uniorch.cli.output.terminal import make_console, printable
 from uniorch.cli.progress import Progress
-from uniorch.core.chip import chip_backends
 from uniorch.core.errors import InputError, UniOrchError
 from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.job import Job
 from uniorch.core.worker_protocol import progress_line
-from uniorch.hal.interpreters import Interpreters
-from uniorch.hal.inventory import with_health
 from uniorch.rpc.tasks import in_background
 from uniorch.sdk import AsyncClient, JobStatus, LogLine, Saved, StepReport
 
-log = logging.getLogger(__name__)
 
-
-def run_train(job_path: Path, cluster: Path | None, output: Path, *, resume: bool) -> None:
-    job, fleet = Job.from_file(job_path), LocalFleet.load(cluster, to_run=True)
+def run_train(job_path: Path, overrides: Sequence[str], cluster: Path | None, output: Path, *, resume: bool) -> None:
+    job, fleet = Job.from_file(job_path, overrides), LocalFleet.load(cluster, to_run=True)
     catch_up(Connection(), output, to_train=True)
     OutputFolder(output).check_usable(resume=resume)
-    for node in fleet.described.nodes if fleet.described else ():
-        log.warning("node '%s' is not on this machine, so the job runs without it", node.name)
     try:
         job = with_prepared_data(job, OutputFolder(output))
         status = asyncio.run(_train(job, fleet, output, resume))
@@ -51,27 +44,11 @@ def run_train(job_path: Path, cluster: Path | None, output: Path, *, resume: boo
     raise UniOrchError(status.error + (f" ({saved})" if saved else ""))
 
 
-async def _check_devices(job: Job, fleet: LocalFleet) -> None:
-    """On a fleet a job would wait for its devices to be mended. Here nobody else will do that."""
-    backends = chip_backends(fleet.plugins)
-    problems, usable = [], 0
-    for inventory in fleet.present:
-        interpreters = Interpreters(backends, inventory.pythons)
-        devices = (await interpreters.describe(with_health(inventory.node, backends))).devices
-        problems += [f"{device.id}: {device.problem}" for device in devices if device.problem]
-        await interpreters.check(healthy := [device for device in devices if not device.problem], job)
-        usable += len(healthy)
-    if problems and not usable:
-        raise UniOrchError(f"{problems[0]}. To train on cores instead, list 'chip: cpu' in a cluster file")
-    for problem in problems:
-        log.warning("the job runs without %s", problem)
-
-
 async def _train(job: Job, fleet: LocalFleet, output: Path, resume: bool) -> JobStatus:
     console, this = make_console(), asyncio.current_task()
     assert this is not None
     on_interrupt(this.cancel)
-    await _check_devices(job, fleet)
+    await check_devices(job, fleet)
     async with embedded_client(fleet) as client:
         status = await client.submit(job, output, resume=resume)
         interrupts: asyncio.Queue[None] = asyncio.Queue()

@@ -16,15 +16,17 @@ from uniorch.core.errors import (
 from uniorch.core.job import Job
 from uniorch.core.plan import Plan
 from uniorch.core.status import Interruption, JobStatus, LogLine, NodeStatus, Problem, Pruned, QuotaUse, Usage
-from uniorch.core.worker_protocol import Saved, StepReport
+from uniorch.core.worker_protocol import InferenceReport, Saved, StepReport
 from uniorch.sdk.async_client import AsyncClient
 from uniorch.sdk.client import Client
+from uniorch.sdk.inference import evaluation_job, generation_job
 
 __all__ = [
     "AsyncClient",
     "AuthenticationError",
     "Client",
     "Device",
+    "InferenceReport",
     "InputError",
     "Interruption",
     "Job",
@@ -43,4 +45,6 @@ __all__ = [
     "UnavailableError",
     "UniOrchError",
     "Usage",
+    "evaluation_job",
+    "generation_job",
 ]

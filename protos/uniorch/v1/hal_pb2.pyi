@@ -182,7 +182,7 @@ class Exited(_message.Message):
     def __init__(self, status: _Optional[int] = ...) -> None: ...
 
 class WorkerEvent(_message.Message):
-    __slots__ = ("worker", "training", "step", "saved", "log", "failure", "exited", "worker_ended", "standby_ready", "paused")
+    __slots__ = ("worker", "training", "step", "saved", "log", "failure", "exited", "worker_ended", "standby_ready", "paused", "inference")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     TRAINING_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -193,6 +193,7 @@ class WorkerEvent(_message.Message):
     WORKER_ENDED_FIELD_NUMBER: _ClassVar[int]
     STANDBY_READY_FIELD_NUMBER: _ClassVar[int]
     PAUSED_FIELD_NUMBER: _ClassVar[int]
+    INFERENCE_FIELD_NUMBER: _ClassVar[int]
     worker: _progress_pb2.Worker
     training: Training
     step: _progress_pb2.StepReport
@@ -203,7 +204,8 @@ class WorkerEvent(_message.Message):
     worker_ended: WorkerEnded
     standby_ready: StandbyReady
     paused: Paused
-    def __init__(self, worker: _Optional[_Union[_progress_pb2.Worker, _Mapping]] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., step: _Optional[_Union[_progress_pb2.StepReport, _Mapping]] = ..., saved: _Optional[_Union[_progress_pb2.Saved, _Mapping]] = ..., log: _Optional[_Union[_progress_pb2.LogLine, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., worker_ended: _Optional[_Union[WorkerEnded, _Mapping]] = ..., standby_ready: _Optional[_Union[StandbyReady, _Mapping]] = ..., paused: _Optional[_Union[Paused, _Mapping]] = ...) -> None: ...
+    inference: _progress_pb2.InferenceReport
+    def __init__(self, worker: _Optional[_Union[_progress_pb2.Worker, _Mapping]] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., step: _Optional[_Union[_progress_pb2.StepReport, _Mapping]] = ..., saved: _Optional[_Union[_progress_pb2.Saved, _Mapping]] = ..., log: _Optional[_Union[_progress_pb2.LogLine, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., worker_ended: _Optional[_Union[WorkerEnded, _Mapping]] = ..., standby_ready: _Optional[_Union[StandbyReady, _Mapping]] = ..., paused: _Optional[_Union[Paused, _Mapping]] = ..., inference: _Optional[_Union[_progress_pb2.InferenceReport, _Mapping]] = ...) -> None: ...
 
 class WatchWorkersResponse(_message.Message):
     __slots__ = ("events", "last_sequence")

@@ -413,16 +413,18 @@ class WatchJobRequest(_message.Message):
     def __init__(self, job_id: _Optional[str] = ..., after_sequence: _Optional[int] = ..., past_only: bool = ..., newest_events: _Optional[int] = ...) -> None: ...
 
 class JobEvent(_message.Message):
-    __slots__ = ("status", "step", "saved", "log")
+    __slots__ = ("status", "step", "saved", "log", "inference")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     SAVED_FIELD_NUMBER: _ClassVar[int]
     LOG_FIELD_NUMBER: _ClassVar[int]
+    INFERENCE_FIELD_NUMBER: _ClassVar[int]
     status: JobStatus
     step: _progress_pb2.StepReport
     saved: _progress_pb2.Saved
     log: _progress_pb2.LogLine
-    def __init__(self, status: _Optional[_Union[JobStatus, _Mapping]] = ..., step: _Optional[_Union[_progress_pb2.StepReport, _Mapping]] = ..., saved: _Optional[_Union[_progress_pb2.Saved, _Mapping]] = ..., log: _Optional[_Union[_progress_pb2.LogLine, _Mapping]] = ...) -> None: ...
+    inference: _progress_pb2.InferenceReport
+    def __init__(self, status: _Optional[_Union[JobStatus, _Mapping]] = ..., step: _Optional[_Union[_progress_pb2.StepReport, _Mapping]] = ..., saved: _Optional[_Union[_progress_pb2.Saved, _Mapping]] = ..., log: _Optional[_Union[_progress_pb2.LogLine, _Mapping]] = ..., inference: _Optional[_Union[_progress_pb2.InferenceReport, _Mapping]] = ...) -> None: ...
 
 class WatchJobResponse(_message.Message):
     __slots__ = ("events", "last_sequence", "skipped")

@@ -240,8 +240,64 @@ class DataSource(_message.Message):
     weight: float
     def __init__(self, path: _Optional[str] = ..., split: _Optional[str] = ..., subset: _Optional[str] = ..., revision: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[DataSource.Column, _Mapping]]] = ..., weight: _Optional[float] = ...) -> None: ...
 
+class Wandb(_message.Message):
+    __slots__ = ("project", "entity", "group", "tags", "mode")
+    PROJECT_FIELD_NUMBER: _ClassVar[int]
+    ENTITY_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    project: str
+    entity: str
+    group: str
+    tags: _containers.RepeatedScalarFieldContainer[str]
+    mode: str
+    def __init__(self, project: _Optional[str] = ..., entity: _Optional[str] = ..., group: _Optional[str] = ..., tags: _Optional[_Iterable[str]] = ..., mode: _Optional[str] = ...) -> None: ...
+
+class Mlflow(_message.Message):
+    __slots__ = ("experiment", "tracking_uri")
+    EXPERIMENT_FIELD_NUMBER: _ClassVar[int]
+    TRACKING_URI_FIELD_NUMBER: _ClassVar[int]
+    experiment: str
+    tracking_uri: str
+    def __init__(self, experiment: _Optional[str] = ..., tracking_uri: _Optional[str] = ...) -> None: ...
+
+class Inference(_message.Message):
+    __slots__ = ("task", "run", "step", "prompt", "chat", "max_new_tokens", "temperature", "top_k", "top_p", "batch_size", "global_batch_size")
+    class Task(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        TASK_UNSPECIFIED: _ClassVar[Inference.Task]
+        TASK_GENERATE: _ClassVar[Inference.Task]
+        TASK_EVAL: _ClassVar[Inference.Task]
+    TASK_UNSPECIFIED: Inference.Task
+    TASK_GENERATE: Inference.Task
+    TASK_EVAL: Inference.Task
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    CHAT_FIELD_NUMBER: _ClassVar[int]
+    MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    GLOBAL_BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    task: Inference.Task
+    run: str
+    step: int
+    prompt: str
+    chat: bool
+    max_new_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    batch_size: int
+    global_batch_size: int
+    def __init__(self, task: _Optional[_Union[Inference.Task, str]] = ..., run: _Optional[str] = ..., step: _Optional[int] = ..., prompt: _Optional[str] = ..., chat: bool = ..., max_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., batch_size: _Optional[int] = ..., global_batch_size: _Optional[int] = ...) -> None: ...
+
 class JobSpec(_message.Message):
-    __slots__ = ("source", "name", "model", "tokenizer", "factory", "factory_args", "data", "eval_data", "eval_every", "sequence_length", "global_batch_size", "microbatch_size", "steps", "seed", "shuffle", "precision", "recompute", "checkpoint_every", "keep_checkpoints", "tensorboard", "optimizer", "lora", "replica_layout", "even_layout", "layer_times", "scheduling", "lengths", "data_sources", "eval_data_sources", "epochs", "eval_fraction", "chat_template", "compile", "trace_steps", "sharding", "outline", "recovery", "checkpoint_minutes", "hang_seconds", "files")
+    __slots__ = ("source", "name", "model", "tokenizer", "factory", "factory_args", "data", "eval_data", "eval_every", "sequence_length", "global_batch_size", "microbatch_size", "steps", "seed", "shuffle", "precision", "recompute", "checkpoint_every", "keep_checkpoints", "tensorboard", "optimizer", "lora", "replica_layout", "even_layout", "layer_times", "scheduling", "lengths", "data_sources", "eval_data_sources", "epochs", "eval_fraction", "chat_template", "compile", "trace_steps", "sharding", "outline", "recovery", "checkpoint_minutes", "hang_seconds", "files", "wandb", "mlflow", "inference")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -282,6 +338,9 @@ class JobSpec(_message.Message):
     CHECKPOINT_MINUTES_FIELD_NUMBER: _ClassVar[int]
     HANG_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
+    WANDB_FIELD_NUMBER: _ClassVar[int]
+    MLFLOW_FIELD_NUMBER: _ClassVar[int]
+    INFERENCE_FIELD_NUMBER: _ClassVar[int]
     source: str
     name: str
     model: str
@@ -322,4 +381,7 @@ class JobSpec(_message.Message):
     checkpoint_minutes: float
     hang_seconds: float
     files: str
-    def __init__(self, source: _Optional[str] = ..., name: _Optional[str] = ..., model: _Optional[str] = ..., tokenizer: _Optional[str] = ..., factory: _Optional[str] = ..., factory_args: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., data: _Optional[str] = ..., eval_data: _Optional[str] = ..., eval_every: _Optional[int] = ..., sequence_length: _Optional[int] = ..., global_batch_size: _Optional[int] = ..., microbatch_size: _Optional[int] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., precision: _Optional[_Union[Precision, str]] = ..., recompute: _Optional[_Union[Recompute, str]] = ..., checkpoint_every: _Optional[int] = ..., keep_checkpoints: _Optional[int] = ..., tensorboard: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., lora: _Optional[_Union[Lora, _Mapping]] = ..., replica_layout: _Optional[_Iterable[_Union[ReplicaLayout, _Mapping]]] = ..., even_layout: _Optional[_Union[EvenLayout, _Mapping]] = ..., layer_times: _Optional[str] = ..., scheduling: _Optional[_Union[Scheduling, _Mapping]] = ..., lengths: _Optional[_Union[Lengths, _Mapping]] = ..., data_sources: _Optional[_Iterable[_Union[DataSource, _Mapping]]] = ..., eval_data_sources: _Optional[_Iterable[_Union[DataSource, _Mapping]]] = ..., epochs: _Optional[float] = ..., eval_fraction: _Optional[float] = ..., chat_template: _Optional[str] = ..., compile: bool = ..., trace_steps: _Optional[int] = ..., sharding: _Optional[_Union[Sharding, str]] = ..., outline: _Optional[str] = ..., recovery: _Optional[_Union[Recovery, str]] = ..., checkpoint_minutes: _Optional[float] = ..., hang_seconds: _Optional[float] = ..., files: _Optional[str] = ...) -> None: ...
+    wandb: Wandb
+    mlflow: Mlflow
+    inference: Inference
+    def __init__(self, source: _Optional[str] = ..., name: _Optional[str] = ..., model: _Optional[str] = ..., tokenizer: _Optional[str] = ..., factory: _Optional[str] = ..., factory_args: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., data: _Optional[str] = ..., eval_data: _Optional[str] = ..., eval_every: _Optional[int] = ..., sequence_length: _Optional[int] = ..., global_batch_size: _Optional[int] = ..., microbatch_size: _Optional[int] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., precision: _Optional[_Union[Precision, str]] = ..., recompute: _Optional[_Union[Recompute, str]] = ..., checkpoint_every: _Optional[int] = ..., keep_checkpoints: _Optional[int] = ..., tensorboard: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., lora: _Optional[_Union[Lora, _Mapping]] = ..., replica_layout: _Optional[_Iterable[_Union[ReplicaLayout, _Mapping]]] = ..., even_layout: _Optional[_Union[EvenLayout, _Mapping]] = ..., layer_times: _Optional[str] = ..., scheduling: _Optional[_Union[Scheduling, _Mapping]] = ..., lengths: _Optional[_Union[Lengths, _Mapping]] = ..., data_sources: _Optional[_Iterable[_Union[DataSource, _Mapping]]] = ..., eval_data_sources: _Optional[_Iterable[_Union[DataSource, _Mapping]]] = ..., epochs: _Optional[float] = ..., eval_fraction: _Optional[float] = ..., chat_template: _Optional[str] = ..., compile: bool = ..., trace_steps: _Optional[int] = ..., sharding: _Optional[_Union[Sharding, str]] = ..., outline: _Optional[str] = ..., recovery: _Optional[_Union[Recovery, str]] = ..., checkpoint_minutes: _Optional[float] = ..., hang_seconds: _Optional[float] = ..., files: _Optional[str] = ..., wandb: _Optional[_Union[Wandb, _Mapping]] = ..., mlflow: _Optional[_Union[Mlflow, _Mapping]] = ..., inference: _Optional[_Union[Inference, _Mapping]] = ...) -> None: ...

@@ -140,19 +140,35 @@ class Stage(_message.Message):
     source: Source
     def __init__(self, layers: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., memory_bytes: _Optional[int] = ..., precision: _Optional[_Union[_job_pb2.Precision, str]] = ..., recompute: bool = ..., optimizer_share: _Optional[float] = ..., forward_seconds: _Optional[float] = ..., backward_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., source: _Optional[_Union[Source, str]] = ...) -> None: ...
 
+class ForwardOnly(_message.Message):
+    __slots__ = ("in_flight", "cache_tokens", "pass_seconds", "read_token_seconds", "new_token_seconds")
+    IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PASS_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    READ_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    NEW_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    in_flight: int
+    cache_tokens: int
+    pass_seconds: float
+    read_token_seconds: float
+    new_token_seconds: float
+    def __init__(self, in_flight: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., pass_seconds: _Optional[float] = ..., read_token_seconds: _Optional[float] = ..., new_token_seconds: _Optional[float] = ...) -> None: ...
+
 class Replica(_message.Message):
-    __slots__ = ("samples", "stages", "microbatch_size", "interleave", "microbatch_tokens")
+    __slots__ = ("samples", "stages", "microbatch_size", "interleave", "microbatch_tokens", "forward_only")
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
     MICROBATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     INTERLEAVE_FIELD_NUMBER: _ClassVar[int]
     MICROBATCH_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FORWARD_ONLY_FIELD_NUMBER: _ClassVar[int]
     samples: int
     stages: _containers.RepeatedCompositeFieldContainer[Stage]
     microbatch_size: int
     interleave: int
     microbatch_tokens: int
-    def __init__(self, samples: _Optional[int] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., microbatch_size: _Optional[int] = ..., interleave: _Optional[int] = ..., microbatch_tokens: _Optional[int] = ...) -> None: ...
+    forward_only: ForwardOnly
+    def __init__(self, samples: _Optional[int] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., microbatch_size: _Optional[int] = ..., interleave: _Optional[int] = ..., microbatch_tokens: _Optional[int] = ..., forward_only: _Optional[_Union[ForwardOnly, _Mapping]] = ...) -> None: ...
 
 class LeftOut(_message.Message):
     __slots__ = ("device", "reason")

@@ -57,6 +57,22 @@ class StepReport(_message.Message):
     disturbed: bool
     def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., grad_norm: _Optional[float] = ..., tokens: _Optional[int] = ..., input_tokens: _Optional[int] = ..., step_seconds: _Optional[float] = ..., predicted_step_seconds: _Optional[float] = ..., samples: _Optional[_Iterable[int]] = ..., ranks: _Optional[_Iterable[_Union[RankTiming, _Mapping]]] = ..., eval_loss: _Optional[float] = ..., traced: bool = ..., disturbed: bool = ...) -> None: ...
 
+class InferenceReport(_message.Message):
+    __slots__ = ("done", "total", "tokens", "seconds", "text", "text_offset")
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    TEXT_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    done: int
+    total: int
+    tokens: int
+    seconds: float
+    text: str
+    text_offset: int
+    def __init__(self, done: _Optional[int] = ..., total: _Optional[int] = ..., tokens: _Optional[int] = ..., seconds: _Optional[float] = ..., text: _Optional[str] = ..., text_offset: _Optional[int] = ...) -> None: ...
+
 class Saved(_message.Message):
     __slots__ = ("step",)
     STEP_FIELD_NUMBER: _ClassVar[int]

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import fractions
-import glob
 import math
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -22,11 +20,11 @@ from pydantic import (
 )
 
 from uniorch.core.errors import InputError
-from uniorch.core.formats.data_kinds import kind_of
-from uniorch.core.formats.files import read_settings
+from uniorch.core.formats.files import read_document
 from uniorch.core.formats.schema import (
     UNION_TAG,
     AnyCase,
+    Location,
     Real,
     Settings,
     Whole,
@@ -35,6 +33,13 @@ from uniorch.core.formats.schema import (
     refuse_repeats,
     validate,
 )
+from uniorch.core.job_keys.inference import Inference
+from uniorch.core.job_keys.overrides import Override, parse_overrides
+from uniorch.core.job_keys.paths import BYTE_TOKENIZER as BYTE_TOKENIZER
+from uniorch.core.job_keys.paths import DATA_FIELDS as DATA_FIELDS
+from uniorch.core.job_keys.paths import TRACKERS as TRACKERS
+from uniorch.core.job_keys.paths import absolute_paths, overridden
+from uniorch.core.job_keys.trackers import Mlflow, Switch, Wandb
 from uniorch.core.resources import Scheduling, Script
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -45,13 +50,9 @@ Steps = Annotated[Whole, Field(ge=0, le=10**9)]
 Fraction = Annotated[Real, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 
-BYTE_TOKENIZER = "bytes"
-DATA_FIELDS = ("data", "eval_data")
 MAX_STEPS = 10**9
 MAX_OUTLINE_CHARACTERS = 1 << 20
 EPOCHS_OR_STEPS = "epochs: takes the place of steps; remove one of the two"
-
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 class Optimizer(Settings):
@@ -193,6 +194,8 @@ class JobFile(Settings):
     keep_checkpoints: Steps = 3
     hang_seconds: Annotated[Real, Field(ge=0, le=10**9)] | None = None
     tensorboard: bool = False
+    wandb: Annotated[Wandb | None, Switch] = None
+    mlflow: Annotated[Mlflow | None, Switch] = None
     trace_steps: Annotated[Whole, Field(ge=0, le=20)] = 0
     optimizer: Optimizer = Optimizer()
     lora: Lora | None = None
@@ -259,38 +262,90 @@ class Job(JobFile):
 
     ``lengths`` are those of its training data, once somebody has read it. ``outline`` is what its client found out
     about the model, as JSON, for a head that has no transformers to ask. ``files`` is the head's id for the job's
-    files, from ``OfferFiles``. Neither is in a dump.
+    files, from ``OfferFiles``. Neither is in a dump. With ``inference``, the job's steps are its prompts or samples.
     """
 
     source: str = "job"
     lengths: Lengths | None = None
+    inference: Inference | None = None
     outline: Annotated[str, Field(max_length=MAX_OUTLINE_CHARACTERS)] | None = Field(None, exclude=True, repr=False)
     files: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = Field(None, exclude=True, repr=False)
 
+    @model_validator(mode="after")
+    def _infers_with_a_model(self) -> Job:
+        if self.inference and (self.factory or self.scheduling.fork or self.recovery == "peers"):
+            raise ValueError("inference: does not go with factory, scheduling.fork or recovery: peers; remove those")
+        if self.inference and self.inference.prompt is not None and (self.data or not self.inference.generates):
+            raise ValueError("inference: a prompt is for generating, and takes the place of data; remove one")
+        return self
+
     @model_serializer(mode="wrap")
-    def _without_unknown_lengths(self, dump: Callable[[Job], dict[str, Any]]) -> dict[str, Any]:
+    def _without_unset_additions(self, dump: Callable[[Job], dict[str, Any]]) -> dict[str, Any]:
         """So that a job's dump, less its ``source``, is a job file."""
-        return {key: value for key, value in dump(self).items() if key != "lengths" or value is not None}
+        added = ("lengths", "inference")
+        return {key: value for key, value in dump(self).items() if key not in added or value is not None}
+
+    @property
+    def lacks_data(self) -> bool:
+        return self.factory is None and self.data is None and not (self.inference and self.inference.prompt is not None)
+
+    @property
+    def generates(self) -> bool:
+        return bool(self.inference and self.inference.generates)
+
+    @property
+    def source_run(self) -> str | None:
+        """The folder of the run whose weights a job of inference uses."""
+        return self.inference.run if self.inference else None
+
+    @property
+    def samples_field(self) -> str:
+        """Names the store that the job goes through."""
+        return "eval_data" if self.inference and self.eval_fraction else "data"
 
     @classmethod
-    def from_file(cls, path: str | Path) -> Job:
-        """Without a ``name`` the job takes the file's, or the folder's if the file is just called job."""
+    def from_file(cls, path: str | Path, overrides: Sequence[str | Override] = ()) -> Job:
+        """``overrides`` read KEY=VALUE. Without a ``name`` the job takes the file's, or for job.yaml its folder's."""
         path = Path(path)
         folder = path.absolute().parent
-        job = _resolve(read_settings(path, JobFile), folder, str(path))
+        job = cls.from_document(*read_document(path), folder, str(path), overrides)
         name = folder.name if path.stem.lower() == "job" else path.stem
         return job.model_copy(update={"name": job.name or name.encode(errors="replace").decode().strip()[:200]})
 
     @classmethod
     def from_dict(cls, settings: dict[str, Any]) -> Job:
         """From the keys of a job file. Paths are relative to the working directory."""
-        written = validate(JobFile, settings, lambda *problem: InputError(f"job: {describe_problem(*problem)}"))
-        return _resolve(written, Path.cwd(), "job")
+        return cls.from_document(settings, lambda *problem: InputError(f"job: {describe_problem(*problem)}"))
+
+    @classmethod
+    def from_document(
+        cls,
+        document: dict[str, Any],
+        fail: Callable[[Location, str], InputError],
+        folder: Path | None = None,
+        source: str = "job",
+        overrides: Sequence[str | Override] = (),
+    ) -> Job:
+        """``fail`` words a problem with a key, unless an override has set that key."""
+        changes = parse_overrides(overrides)
+        document = overridden(document, changes)
+
+        def blamed(location: Location, problem: str) -> InputError:
+            key = location or (problem.partition(":")[0],)
+            if not (change := next((each for each in reversed(changes) if each.concerns(key)), None)):
+                return fail(location, problem)
+            named = describe_problem(location, problem) if location != change.location else problem
+            return InputError(f"{change.flag}: {named}")
+
+        job = cls(**dict(validate(JobFile, document, blamed)), source=source)
+        return job.model_copy(update=absolute_paths(job, folder or Path.cwd()))
 
     def with_lengths(self, lengths: Lengths) -> Job:
         """The job with its data's lengths, and with the steps that its ``epochs`` come to, if those are known."""
         steps = self.steps
-        if self.epochs and lengths.samples:
+        if self.inference:
+            steps = lengths.samples or steps
+        elif self.epochs and lengths.samples:
             steps = math.ceil(fractions.Fraction(str(self.epochs)) * lengths.samples / self.global_batch_size)
             if steps > MAX_STEPS:
                 raise self.error("epochs", f"that is {steps:,} steps, and the limit is {MAX_STEPS:,}; lower it")
@@ -309,65 +364,3 @@ def most_devices(work: Job | Script) -> int:
     if work.layout:
         return sum(len(stage.devices) for replica in work.layout for stage in replica.stages)
     return work.scheduling.devices or 0
-
-
-def _names_a_file(path: Path) -> bool:
-    return kind_of(path) is not None or path.suffix.lower() in (".jinja", ".j2")
-
-
-def _resolve(written: JobFile, folder: Path, source: str) -> Job:
-    job = Job(**dict(written), source=source)
-
-    def located(value: str) -> Path:
-        try:
-            path = folder / Path(value).expanduser()
-            windows = folder / value.replace("\\", "/")
-            return (windows if windows.exists() and not path.exists() else path).resolve()
-        except (OSError, RuntimeError, ValueError) as error:
-            raise InputError(f"{source}: '{value:.200}' is not a usable path ({error}); correct it") from None
-
-    def path_or_hub_id(value: str) -> str:
-        """Only org/name can be a hub id, and only if it does not look like a path that is not there yet."""
-        path = located(value)
-        if path.exists():
-            return str(path)
-        if "://" in value:
-            raise InputError(f"{source}: '{value:.200}' is an address; download it, or give a hub id such as org/name")
-        if "/" in value and _HUB_ID.fullmatch(value) and not (path.parent.exists() or _names_a_file(path)):
-            return value
-        if glob.escape(value) != value and path.is_relative_to(base := folder.resolve()):
-            return str(Path(glob.escape(str(base)), path.relative_to(base)))  # The job's folder is no pattern.
-        return str(path)
-
-    def resolved(data: Any) -> Any:
-        if isinstance(data, tuple):
-            return tuple(map(resolved, data))
-        return path_or_hub_id(data) if isinstance(data, str) else data.model_copy(update={"path": resolved(data.path)})
-
-    paths = {field: resolved(value) for field in DATA_FIELDS if (value := getattr(job, field))}
-    if job.chat_template:
-        if "{{" in job.chat_template or "{%" in job.chat_template:
-            raise job.error("chat_template", "holds a template's text; save that as a file, and name the file")
-        paths["chat_template"] = path_or_hub_id(job.chat_template)
-    if job.layer_times:
-        paths["layer_times"] = str(located(job.layer_times))
-    for field in ("model", "tokenizer"):
-        if (value := getattr(job, field)) and (field, value.lower()) == ("tokenizer", BYTE_TOKENIZER):
-            paths[field] = BYTE_TOKENIZER
-        elif value:
-            path = located(value)
-            if path.is_dir():
-                paths[field] = str(path)
-            elif path.exists():
-                raise job.error(field, f"{path} is a file; name the folder that holds it")
-            elif not _HUB_ID.fullmatch(value):
-                raise job.error(field, f"there is no folder {path}; give a folder or a hub id such as org/name")
-    if job.factory:
-        module, _, function = job.factory.rpartition(":")
-        if not module or not function.isidentifier():
-            raise job.error("factory", "should read 'file.py:function' or 'package.module:function'")
-        if module.endswith(".py"):
-            if not located(module).is_file():
-                raise job.error("factory", f"there is no file {located(module)}; paths are relative to the job file")
-            paths["factory"] = f"{located(module)}:{function}"
-    return job.model_copy(update=paths)

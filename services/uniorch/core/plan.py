@@ -43,11 +43,29 @@ class Pass(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ForwardOnly:
+    """How a replica does inference. ``in_flight`` micro-batches pass through it, whose rows share ``cache_tokens``.
+
+    On its slowest stage, one is predicted to take ``pass_seconds``, and more for each token that is read or new.
+    """
+
+    in_flight: int
+    cache_tokens: int
+    pass_seconds: float
+    read_token_seconds: float
+    new_token_seconds: float
+
+    def seconds(self, read_tokens: float, new_tokens: float, passes: float) -> float:
+        return passes * self.pass_seconds + read_tokens * self.read_token_seconds + new_tokens * self.new_token_seconds
+
+
+@dataclass(frozen=True)
 class Replica:
     """One copy of the model, as a pipeline of stages, and its share of the batch in samples of typical length.
 
     With ``interleave`` above 1, each stage's layers are that many chunks, dealt to the stages in turn. A micro-batch
     holds up to ``microbatch_tokens``, which is ``microbatch_size`` typical samples; with 0, up to that many samples.
+    In inference it has up to ``microbatch_size`` rows, and reads up to ``microbatch_tokens`` unless one row has more.
     """
 
     samples: int
@@ -55,6 +73,7 @@ class Replica:
     microbatch_size: int = 1
     interleave: int = 1
     microbatch_tokens: int = 0
+    forward_only: ForwardOnly | None = None
 
     @property
     def devices(self) -> list[str]:

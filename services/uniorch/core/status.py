@@ -10,7 +10,7 @@ from typing import Literal
 from uniorch.core.cluster import Device
 from uniorch.core.formats.units import format_duration
 from uniorch.core.plan import Plan
-from uniorch.core.worker_protocol import Saved, StepReport, progress_line
+from uniorch.core.worker_protocol import InferenceReport, Saved, StepReport, progress_line
 
 State = Literal["queued", "starting", "running", "succeeded", "failed", "cancelled"]
 FINAL_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled")
@@ -141,7 +141,7 @@ class JobStatus:
         return f"is {self.state} on {where}" + (f" ({self.reason})" if self.reason else "")
 
 
-JobEvent = JobStatus | StepReport | Saved | LogLine
+JobEvent = JobStatus | StepReport | InferenceReport | Saved | LogLine
 
 
 def title_of(name: str, command: Iterable[str]) -> str:
@@ -157,6 +157,9 @@ def log_lines(events: Iterable[JobEvent]) -> Iterator[tuple[JobEvent, str]]:
             yield event, event.text
         elif isinstance(event, StepReport | Saved):
             yield event, progress_line(event)
+        elif isinstance(event, InferenceReport):
+            if not event.text:
+                yield event, progress_line(event)
         elif (event.state != "queued" or event.reason) and told != (told := event.explanation):
             yield event, f"job {event.id} {told}"
 

@@ -34,7 +34,7 @@ DEFAULT_STALL_SECONDS = 60.0
 # A worker exits with this status after it has sent its own report.
 REPORTED = 3
 MAX_RANKS_IN_LINE = 8
-PLAN_FORMAT_VERSION = 2
+PLAN_FORMAT_VERSION = 3
 OPERATOR_CLASSES = ("matmul", "attention", "elementwise")
 
 Phase = Literal["start", "idle", "load", "step", "evaluate", "save"]
@@ -216,7 +216,26 @@ class Saved:
     kind: Literal["saved"] = "saved"
 
 
-def progress_line(event: StepReport | Saved) -> str:
+@dataclass(frozen=True)
+class InferenceReport:
+    """``done`` of the ``total`` prompts or samples are finished. The present attempt took ``seconds`` for ``tokens``.
+
+    Those are new tokens, or the tokens that were scored. Of a single prompt, ``text`` is the next part of its answer,
+    which begins at the character ``text_offset``. After a retry, parts may come again.
+    """
+
+    done: int
+    total: int
+    tokens: int = 0
+    seconds: float = 0.0
+    text: str = ""
+    text_offset: int = 0
+    kind: Literal["inference"] = "inference"
+
+
+def progress_line(event: StepReport | Saved | InferenceReport) -> str:
+    if isinstance(event, InferenceReport):
+        return f"{event.done:,} of {event.total:,} rows done  {event.tokens / max(event.seconds, 1e-9):,.0f} tokens/s"
     if isinstance(event, Saved):
         return f"step {event.step}: checkpoint saved"
     held_out = "" if event.eval_loss is None else f"  held-out loss {event.eval_loss:.4f}"
@@ -302,7 +321,7 @@ class Directive:
     pause: bool = False
 
 
-Report = Training | StepReport | Saved | Paused | Failure
+Report = Training | StepReport | InferenceReport | Saved | Paused | Failure
 Message = Hello | Joined | StandbyReady | Ready | Heartbeat | Report | Measured | Assignment | Directive
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
 ASSIGNMENT = TypeAdapter(Assignment)

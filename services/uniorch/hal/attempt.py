@@ -19,6 +19,7 @@ from uniorch.core.worker_protocol import (
     Directive,
     Failure,
     Hello,
+    InferenceReport,
     Message,
     Report,
     Saved,
@@ -89,7 +90,7 @@ class Attempt(ABC):
         if not isinstance(event, StepReport | LogLine):
             self._last_urgent = self._count
             self._hurried.notify()
-        if not isinstance(event, StepReport | LogLine | Saved | Exited):
+        if not isinstance(event, StepReport | InferenceReport | LogLine | Saved | Exited):
             self._milestones.append((self._count, event))
 
     def say(self, text: str, *, from_agent: bool = True) -> None:

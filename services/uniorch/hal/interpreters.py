@@ -76,7 +76,8 @@ class Interpreters:
         """Raises unless each device's Python can run the job, or without a ``job`` a user's own script."""
         needed = ["torch"]
         if job is not None:
-            wanted = {"transformers": job.model, "peft": job.lora, "tensorboard": job.tensorboard}
+            wanted: dict[str, object] = {"transformers": job.model, "peft": job.lora, "tensorboard": job.tensorboard}
+            wanted |= {"wandb": job.wandb, "mlflow-skinny": job.mlflow}
             needed += [package for package, setting in wanted.items() if setting]
         for own in by_backend(devices).values():
             found = await self.environment(own)

@@ -110,7 +110,7 @@ class Submissions:
         is_path = output.startswith("/") and "\0" not in output and len(output) <= MAX_PATH_CHARACTERS
         if (output or isinstance(work, Job)) and not is_path:
             raise InputError(f"output: should be an absolute path of up to {MAX_PATH_CHARACTERS:,} characters")
-        if isinstance(work, Job) and work.factory is None and work.data is None:
+        if isinstance(work, Job) and work.lacks_data:
             raise work.error("data", MISSING_DATA)
         if (
             isinstance(work, Script)
@@ -152,4 +152,4 @@ class Submissions:
 def _field_naming(job: Job, path: str) -> str:
     named = {source.path: field for field in DATA_FIELDS for source in job.sources(field)}
     named |= {str(getattr(job, field)): field for field in ("model", "tokenizer", "chat_template", "layer_times")}
-    return named.get(path, "factory")
+    return named.get(path, "factory" if job.factory else "model")

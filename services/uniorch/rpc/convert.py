@@ -21,7 +21,16 @@ from uniorch.core.formats.schema import describe_problem, validate
 from uniorch.core.job import DATA_FIELDS, EPOCHS_OR_STEPS, DataSource, Job
 from uniorch.core.resources import Script
 from uniorch.core.status import Exited, JobStatus, LogLine, Worker
-from uniorch.core.worker_protocol import Failure, Paused, Saved, StandbyReady, StepReport, Training, WorkerEnded
+from uniorch.core.worker_protocol import (
+    Failure,
+    InferenceReport,
+    Paused,
+    Saved,
+    StandbyReady,
+    StepReport,
+    Training,
+    WorkerEnded,
+)
 from uniorch.v1 import hhem_pb2, job_pb2
 
 MessageT = TypeVar("MessageT", bound=Message)
@@ -35,6 +44,7 @@ _EVENTS: dict[str, type] = {
     "worker": Worker,
     "training": Training,
     "step": StepReport,
+    "inference": InferenceReport,
     "saved": Saved,
     "log": LogLine,
     "failure": Failure,
@@ -83,6 +93,8 @@ def job_to_message(job: Job) -> job_pb2.JobSpec:
             fields[f"{field}_sources"] = [_source_fields(source) for source in job.sources(field)]
     if job.epochs:
         del fields["steps"]  # They follow from the lengths.
+    if job.inference:
+        fields["inference"] = {**dict(job.inference), "global_batch_size": fields.pop("global_batch_size")}
     return to_message(fields, job_pb2.JobSpec)
 
 
@@ -130,6 +142,8 @@ def job_from_message(message: job_pb2.JobSpec) -> Job:
             for source in sources:
                 source["columns"] = {column["name"]: column["named"] for column in source.get("columns", ())}
             fields[field] = sources
+    if "inference" in fields:
+        fields["global_batch_size"] = fields["inference"].pop("global_batch_size", 1)
     if "epochs" in fields and "steps" in fields:
         raise InputError(f"job: {EPOCHS_OR_STEPS}")
     job = validate(Job, fields, lambda *problem: InputError(f"job: {describe_problem(*problem)}"))

@@ -14,6 +14,7 @@ from uniorch.core.worker_protocol import Assignment, StepReport, plan_document
 from uniorch.train.fence import HeldFolder
 from uniorch.train.monitoring.board import Board
 from uniorch.train.monitoring.rows import RowFile
+from uniorch.train.monitoring.trackers import Trackers
 
 # Each curve costs rank 0 time in every step.
 MAX_BOARD_DEVICES = 64
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class MetricsWriter:
-    """Writes metrics.jsonl, status.json, plan.json and TensorBoard's events. A full disk delays them, but ends nothing.
+    """Writes metrics.jsonl, status.json, plan.json and the curves. A full disk delays them, but ends nothing.
 
     ``attempt`` counts the starts in this folder that got as far as training, so a resumed run has the next.
     """
@@ -39,6 +40,8 @@ class MetricsWriter:
         }
         self._rows = RowFile(output)
         self._board: Board | None = None
+        self._trackers: Trackers | None = None
+        self._state: State = "starting"
         self._unwritten_plan: dict[str, Any] | None = None
         if output.metrics.exists():
             self._rows.open()
@@ -50,6 +53,8 @@ class MetricsWriter:
         last = self._rows.cut(step)
         if self._assignment.job.tensorboard:
             self._board = Board(self._output, last + 1)
+        if (job := self._assignment.job).wandb or job.mlflow:
+            self._trackers = None if self._assignment.fork else Trackers(job, self._output)
         self._status["attempt"] += 1
         self.set_state("running")
         return last
@@ -83,9 +88,12 @@ class MetricsWriter:
             self._write_plan()
         if self._board:
             self._board.add(row["step"], self._curves(row))
+        if self._trackers:
+            self._trackers.add(row["step"], self._curves(row))
 
     def set_state(self, state: State, **details: Any) -> None:
         """A run has not succeeded while some of its files are missing."""
+        self._state = state
         if state == "succeeded":
             self._write_plan()
             self._rows.finish()
@@ -99,8 +107,11 @@ class MetricsWriter:
                 raise
             log.warning("%s: %s; it is out of date, but training goes on", self._output.status, error.strerror)
 
-    def close(self) -> None:
+    def close(self, *, failed: bool = False) -> None:
+        """``failed`` says that the worker is about to end with an error of its own."""
         self._rows.close()
+        if self._trackers:
+            self._trackers.close("failed" if failed else self._state, wait=failed or self._state != "running")
         if self._board:
             self._board.close()
 

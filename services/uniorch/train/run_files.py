@@ -27,10 +27,7 @@ log = logging.getLogger(__name__)
 
 def prepare_files(source: ModelSource, recipe: Recipe, output: OutputFolder, *, resuming: bool) -> Lengths:
     """On one rank: copies what an export needs, and the samples, which are made now unless the run has them."""
-    home().bring(output.tokens)
-    summary = read_summary(output.tokens, recipe.key) or _fetch_samples(recipe, output)
-    for warning in recipe.warnings(summary):
-        log.warning("%s", warning)
+    summary = prepare_samples(recipe, output)
     if resuming and output.model_files.exists():
         keep_side_files(recipe, summary, output.model_files)
     else:
@@ -39,6 +36,14 @@ def prepare_files(source: ModelSource, recipe: Recipe, output: OutputFolder, *, 
             keep_side_files(recipe, summary, folder)
     home().flush()  # A later rank 0 relies on them, wherever it runs.
     return summary.lengths
+
+
+def prepare_samples(recipe: Recipe, output: OutputFolder) -> Summary:
+    home().bring(output.tokens)
+    summary = read_summary(output.tokens, recipe.key) or _fetch_samples(recipe, output)
+    for warning in recipe.warnings(summary):
+        log.warning("%s", warning)
+    return summary
 
 
 def _copy_model_files(source: ModelSource, recipe: Recipe, folder: Path) -> None:

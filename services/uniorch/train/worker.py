@@ -48,6 +48,10 @@ def serve(link: AgentLink) -> int:
     while True:
         assignment = link.next_assignment()
         try:
+            if assignment.job.inference:
+                _infer(files.enter(assignment, link), link, plugins)
+                leave_world()
+                return 0
             if session is None:
                 _import_libraries(assignment.job)
                 session = Session(assignment.job, link, lambda: link.directive, plugins)
@@ -91,6 +95,17 @@ def _attend(assignment: Assignment, session: Session, link: AgentLink, plugins: 
     return True
 
 
+def _infer(assignment: Assignment, link: AgentLink, plugins: Plugins) -> None:
+    with gc_frozen_imports():
+        from uniorch.train.attempts.world import join_world
+        from uniorch.train.inference.attempt import infer
+
+    assert assignment.device is not None
+    backend_of(assignment.device, plugins).attach(assignment.device)
+    join_world(assignment, link, plugins)
+    infer(assignment, link, plugins)
+
+
 def work(assignment: Assignment, link: AgentLink) -> None:
     """The only attempt of a worker that torchrun has started."""
     with gc_frozen_imports():
@@ -110,7 +125,12 @@ def work(assignment: Assignment, link: AgentLink) -> None:
     device = assignment.plan.devices[rank]
     backend_of(device, Plugins.installed()).attach(device)  # First, or every rank's library would bind device 0.
     dist.init_process_group("tccl", timeout=COLLECTIVE_TIMEOUT)
-    run_session(assignment, link, lambda: replace(link.directive, stop=True) if signals else link.directive)
+    if assignment.job.inference:
+        from uniorch.train.inference.attempt import infer
+
+        infer(assignment, link, Plugins.installed(), lambda: bool(signals))
+    else:
+        run_session(assignment, link, lambda: replace(link.directive, stop=True) if signals else link.directive)
     dist.destroy_process_group()
 
 
@@ -140,7 +160,7 @@ def read_assignment() -> Assignment:
             f"{options.plan}: the plan has {len(plan.devices)} devices, but torchrun started {started} workers; "
             "start one for each"
         )
-    if job.data is None and job.factory is None:
+    if job.lacks_data:
         raise job.error("data", "is missing; add it, and make the plan again")
     return Assignment(job, plan, str(options.output.resolve()), options.resume)
 

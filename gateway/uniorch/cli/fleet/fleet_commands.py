@@ -13,6 +13,12 @@ from uniorch.core.errors import InputError
 
 JobArgument = Annotated[Path, typer.Argument(metavar="JOB", help="The job file, YAML or JSON.", show_default=False)]
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="As 'uniorch queue' shows it.", show_default=False)]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Overrules a key of the job, such as optimizer.lr. May be repeated."
+    ),
+]
 Switch = bool | None
 
 
@@ -51,12 +57,13 @@ def submit(
     output: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the run, on this machine.")],
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the newest checkpoint in DIR.")] = False,
     wait: Annotated[bool, typer.Option("--wait", help="Follow it, and exit with its result.")] = False,
+    overrides: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Queue a training job on the fleet. Flags overrule the job file's 'scheduling'."""
     from uniorch.cli.fleet import jobs
 
-    settings = jobs.job_with(job, request.name, request.scheduling)
+    settings = jobs.job_with(job, overrides or (), request.name, request.scheduling)
     with connection.client() as client:
         status = client.submit(settings, output, resume=resume, team=request.team, request_id=request.request_id)
         jobs.after_submission(client, status, wait=wait, as_json=as_json)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
@@ -15,11 +15,15 @@ from uniorch.core.errors import InputError, UniOrchError
 from uniorch.core.formats.schema import describe_problem, validate
 from uniorch.core.job import Job
 from uniorch.core.status import JobEvent, JobStatus, log_lines
-from uniorch.sdk import Client, LogLine, Saved, StepReport
+from uniorch.sdk import Client, InferenceReport, LogLine, Saved, StepReport
 
 
-def job_with(path: Path, name: str | None, scheduling: dict[str, Any]) -> Job:
-    job = with_lengths_to_submit(Job.from_file(path))
+def job_with(path: Path, overrides: Sequence[str], name: str | None, scheduling: dict[str, Any]) -> Job:
+    return to_queue(with_lengths_to_submit(Job.from_file(path, overrides)), name, scheduling)
+
+
+def to_queue(job: Job, name: str | None, scheduling: dict[str, Any]) -> Job:
+    """With what the flags ask of the fleet, and with its model's outline."""
     asked = {**job.scheduling.model_dump(exclude_unset=True), **scheduling}
     changed = {**job.model_dump(), "name": name or job.name, "scheduling": asked}
     job = validate(Job, changed, lambda *problem: InputError(describe_problem(*problem)))
@@ -57,7 +61,7 @@ def after_submission(client: Client, status: JobStatus, *, wait: bool, as_json: 
 
 def show_logs(events: Iterable[JobEvent], *, as_json: bool) -> None:
     if as_json:
-        kinds = {JobStatus: "status", StepReport: "step", Saved: "saved", LogLine: "log"}
+        kinds = {JobStatus: "status", StepReport: "step", InferenceReport: "inference", Saved: "saved", LogLine: "log"}
         print_json({"events": [{**asdict(event), "kind": kinds[type(event)]} for event in events]})
         return
     for line, _ in _lines(events, tag_nodes=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 from pathlib import Path
 
 from uniorch.cli.data import with_lengths_to_plan
@@ -15,8 +16,10 @@ from uniorch.core.plan import Plan
 from uniorch.core.worker_protocol import plan_document
 
 
-def run_plan(job_path: Path, cluster: Path | None, plot: Path | None, *, as_json: bool) -> None:
-    job, fleet = Job.from_file(job_path), LocalFleet.load(cluster, to_run=False)
+def run_plan(
+    job_path: Path, overrides: Sequence[str], cluster: Path | None, plot: Path | None, *, as_json: bool
+) -> None:
+    job, fleet = Job.from_file(job_path, overrides), LocalFleet.load(cluster, to_run=False)
     check_plot(plot)
     job = with_lengths_to_plan(job)
 

@@ -17,6 +17,7 @@ from typing import Any
 from uniorch.core.data.cache import file_digest
 from uniorch.core.errors import NotFoundError, PermissionDeniedError, UniOrchError
 from uniorch.core.formats.checkpoints import DamagedError, verify
+from uniorch.core.formats.checkpoints.best import best_step
 from uniorch.core.formats.files import link_or_copy, sync
 from uniorch.core.formats.run_folder import MANIFEST, STATUS, OutputFolder
 from uniorch.core.status import JobEvent, JobStatus
@@ -194,10 +195,11 @@ class _Fetch:
             self._partial(file).unlink(missing_ok=True)
 
     def _rotate(self, on_head: Collection[Path]) -> None:
-        """Only what the head has rotated away too, and only behind a checkpoint that is intact."""
+        """Only what the head has rotated away too, never the best, and only behind a checkpoint that is intact."""
         keep, folders = self._kept.keep_checkpoints, list(map(self._run.checkpoint, self._run.checkpoint_steps()))
         keep = len(on_head) if keep is None else keep
-        old = [folder for folder in folders[:-keep] if folder not in on_head] if keep else []
+        spared = {*on_head, self._run.checkpoint(best_step(self._run) or 0)}
+        old = [folder for folder in folders[:-keep] if folder not in spared] if keep else []
         if old and any(map(_is_intact, reversed(folders[-keep:]))):
             for folder in old:
                 self._discard(folder)
@@ -215,10 +217,11 @@ class _Fetch:
         return self._scratch / hashlib.sha256(f"{file.name}\0{file.sha256}".encode()).hexdigest()
 
     def _download(self, file: pb.RunFile) -> Path:
-        """It goes on where an earlier fetch ended. The metrics mostly only grow, so they go on from the folder's."""
+        """It goes on where an earlier fetch ended. Metrics and answers mostly grow, so they go on from the folder's."""
         partial, before = self._partial(file), self._done_bytes
-        if self._run.path / file.name == self._run.metrics and self._run.metrics.exists() and not partial.exists():
-            shutil.copyfile(self._run.metrics, partial)
+        own = self._run.path / file.name
+        if own in (self._run.metrics, self._run.answers) and own.exists() and not partial.exists():
+            shutil.copyfile(own, partial)
         for _ in range(2):
             with partial.open("a+b") as target:
                 digest = hash_of(target.fileno(), size := target.tell())

@@ -54,7 +54,7 @@ class StandingOffer:
 
 def _subject(job: Job, team: str, output: str) -> object:
     paths = job.model, job.tokenizer, job.chat_template, job.layer_times, job.factory, job.data, job.eval_data
-    return team, output.rpartition("/")[0], paths
+    return team, output.rpartition("/")[0], paths, job.inference and (job.inference.run, job.inference.step)
 
 
 def _folder_members(offered: pb.Input) -> Iterable[str]:

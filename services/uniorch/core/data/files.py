@@ -63,7 +63,7 @@ def list_files(job: Job, field: str, source: DataSource) -> Listing:
 
 def check_data_exists(job: Job, *, elsewhere: bool = False) -> None:
     """The checks that need no package. With ``elsewhere``, a path may be on other machines alone."""
-    if job.factory is None and job.data is None:
+    if job.lacks_data:
         raise job.error("data", MISSING_DATA)
     for field in DATA_FIELDS:
         for source in job.sources(field):
@@ -99,7 +99,8 @@ def named_paths(job: Job) -> Iterator[tuple[str, str]]:
 
 def choose_split(job: Job, field: str, source: DataSource, splits: Collection[str]) -> str:
     """The split that the source names, or else the one that its field suggests."""
-    wanted = [source.split] if source.split else ["train"] if field == "data" else ["validation", "test"]
+    is_for_training = field == "data" and not (job.inference and job.samples_field == field)
+    wanted = [source.split] if source.split else ["train"] if is_for_training else ["validation", "test"]
     for name in wanted:
         for split in splits:
             if _usual_name(split) == _usual_name(name):

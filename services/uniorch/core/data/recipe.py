@@ -27,7 +27,9 @@ from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.job import BYTE_TOKENIZER, DATA_FIELDS, DataSource, Job
 
 MAX_REPEATS = 10_000
+MAX_CONTEXT = 1 << 20
 
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 _AS_RELEASED = "as_released"
 # A checkpoint of format version 1 had none of these. It has no digest of its tokenizer either, but has a copy.
 _VERSION_1 = {"data.columns": None, "data.weight": None, "eval_fraction": None, "chat_template": None}
@@ -115,7 +117,7 @@ class Recipe:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """What a checkpoint records, so that a change can be refused by name."""
-        parts = self.parts["data"]
+        parts = self.parts.get("data", ())
         digests = [[self._digests[file] for file in part.files] for part in parts]
         return {
             "data": digests[0][0] if list(map(len, digests)) == [1] else digest_of(digests),
@@ -143,6 +145,11 @@ class Recipe:
                 [config.get(name) for name in ("model_type", "vocab_size", "text_config", "tokenizer_class")],
                 [self.job.sequence_length, self.stop_token_ids, self.template_stops],
                 _software(),
+                *(
+                    [self.job.inference.chat, context_tokens(config)]
+                    if self.job.generates and self.job.inference
+                    else []
+                ),
             ]
         )
 
@@ -159,6 +166,20 @@ class Recipe:
     @cached_property
     def _digests(self) -> dict[str, str]:
         return {str(file): file_digest(file) for file in set(self.files)}
+
+
+def context_tokens(config: Mapping[str, Any]) -> int:
+    """The most tokens that a prompt and its answer may have together, by the model's config.json.
+
+    The figure in a config whose rotary embeddings are scaled may be the one from before.
+    """
+    text = config.get("text_config") or config
+    stated = next((text[key] for key in _CONTEXT_KEYS if isinstance(text.get(key), int) and text[key] > 0), MAX_CONTEXT)
+    rope = text.get("rope_scaling") or text.get("rope_parameters")
+    if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in ("linear", "dynamic", "yarn"):
+        with suppress(KeyError, TypeError, ValueError, OverflowError):  # Building the model says what is wrong.
+            stated = max(stated, int(float(rope["factor"]) * rope.get("original_max_position_embeddings", stated)))
+    return min(stated, MAX_CONTEXT)
 
 
 def check_identity(job: Job, run: OutputFolder, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:

@@ -31,6 +31,7 @@ class Counts:
     empty_rows: int = 0
     heading_rows: int = 0
     empty_files: int = 0
+    chat_rows: int = 0
     # The rows that each of the encoder's notes is about.
     notes: dict[str, int] = field(default_factory=dict)
     # The tokens that end answers, but at which the model does not stop yet.
@@ -99,7 +100,7 @@ def source_warnings(name: str, counts: Counts, left_out: Sequence[str], sequence
             f"and lost {counts.tokens_cut:,} tokens"
         )
     if counts.rows_without_target:
-        yield f"{name}: {counts.rows_without_target:,} {of_rows} have no target, so nothing is learnt from them"
+        yield f"{name}: {counts.rows_without_target:,} {of_rows} have no target, so they do not count"
     if counts.turns_without_target:
         yield f"{name}: {counts.turns_without_target:,} assistant turns have no target, as the template writes them"
     for note, rows in counts.notes.items():

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -65,18 +65,23 @@ def read_json(path: Path, limit_bytes: int = 64 * MAX_DOCUMENT_BYTES) -> dict[st
 
 def read_settings(path: Path, model: type[SettingsT]) -> SettingsT:
     """Reads a YAML or JSON file into ``model``. An error names the file, the line and the field."""
+    return validate(model, *read_document(path))
+
+
+def read_document(path: Path) -> tuple[dict[str, Any], Callable[[Location, str], InputError]]:
+    """The mapping in a YAML or JSON file, and what makes an error of a problem with one of its keys."""
     text = _PASTED_SPACES.sub(lambda found: " " * len(found[0]), read_text(path))
     document = _parse(path, text)
     if not isinstance(document, dict):
         found = "is empty" if document is None else "does not hold 'key: value' lines"
         raise InputError(f"{path}: the file {found}; see docs/files.md for an example")
-    _check_size(path, document)
+    check_size(path, document)
 
     def fail(location: Location, problem: str) -> InputError:
         line = _line_of(text, location)
         return InputError(f"{path}{f':{line}' if line else ''}: {describe_problem(location, problem)}")
 
-    return validate(model, document, fail)
+    return document, fail
 
 
 def _parse(path: Path, text: str) -> Any:
@@ -109,7 +114,7 @@ def _parse(path: Path, text: str) -> Any:
     return documents[0] if documents else None
 
 
-def _check_size(path: Path, document: Any) -> None:
+def check_size(path: Path | str, document: Any) -> None:
     """YAML aliases let a small file describe a huge or endless value."""
     pending = [document]
     for _ in range(MAX_DOCUMENT_VALUES):

@@ -125,7 +125,7 @@ def _relayed(name: str, commit: str | None) -> Path | None:
 
 def _checked_folder(job: Job) -> Path:
     folder = located(str(job.model))
-    if mistake := mistaken_for_model(folder):
+    if not job.source_run and (mistake := mistaken_for_model(folder)):
         raise job.error("model", f"{folder} {mistake}")
     if not (folder / CONFIG).is_file():
         raise job.error("model", f"{folder} holds no config.json; name a folder written by save_pretrained")

@@ -70,6 +70,24 @@ class OutputFolder:
         return self.path / STATUS
 
     @property
+    def answers(self) -> Path:
+        return self.path / "answers.jsonl"
+
+    @property
+    def scores(self) -> Path:
+        return self.path / "scores.json"
+
+    @property
+    def inference_record(self) -> Path:
+        """Says what the answers came from."""
+        return self.path / "inference.json"
+
+    @property
+    def tracking(self) -> Path:
+        """Holds the run's id for Weights & Biases and MLflow."""
+        return self.path / "tracking.json"
+
+    @property
     def saved_plan(self) -> Path:
         return self.path / "plan.json"
 
@@ -157,7 +175,8 @@ class OutputFolder:
             raise InputError(f"{self.path}: already holds other files; give a new or empty folder as the output")
         if ours:
             self.lock().close()
-        if not resume and (self.checkpoint_steps() or (self.metrics.exists() and self.metrics.stat().st_size)):
+        results = self.metrics, self.answers, self.scores
+        if not resume and (self.checkpoint_steps() or any(path.exists() and path.stat().st_size for path in results)):
             raise InputError(f"{self.path}: already holds a run; add --resume to continue it, or give a new folder")
 
     def lock(self) -> IO[bytes]:

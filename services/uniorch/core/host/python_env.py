@@ -12,7 +12,8 @@ from pathlib import Path
 
 from uniorch.core.cluster import Device
 
-PACKAGES = ("uniorch", "torch", "transformers", "peft", "tensorboard")
+PACKAGES = ("uniorch", "torch", "transformers", "peft", "tensorboard", "wandb", "mlflow-skinny")
+_EXTRAS = {"wandb": "wandb", "mlflow-skinny": "mlflow"}
 # Installing does not ask for it, since pip would then replace a vendor's own build.
 OLDEST_TORCH = "2.5"
 # From this release it uses torch.accelerator, though it declares that only later.
@@ -60,7 +61,8 @@ class Environment:
         for name in needed:
             version = self.packages.get(name)
             if version is None:
-                return f"has no {name}; in UniOrch's folder, run with that Python: pip install '.[train]'"
+                extra = _EXTRAS.get(name, "train")
+                return f"has no {name}; in UniOrch's folder, run with that Python: pip install '.[{extra}]'"
             least = OLDEST_TORCH if name == "torch" else _oldest(name, wanted_by="uniorch")
             if release_of(version) < release_of(least):
                 remedy = "install its vendor's newer build" if name == "torch" else "upgrade it"

@@ -12,6 +12,7 @@ from pathlib import Path
 from uniorch.core.data.files import Listing, list_files
 from uniorch.core.errors import InputError
 from uniorch.core.formats.model_folder import CONFIG, weight_candidates, weight_paths
+from uniorch.core.formats.run_folder import OutputFolder
 from uniorch.core.job import DATA_FIELDS, Job
 
 _SIDE_FILES = (
@@ -68,6 +69,8 @@ def _listers(job: Job) -> Iterator[tuple[str, Callable[[], Listing]]]:
     for field in DATA_FIELDS:
         for source in job.sources(field):
             yield source.path, partial(list_files, job, field, source)
+    if job.inference and job.inference.run and job.inference.step:
+        yield job.inference.run, partial(_run, OutputFolder(Path(job.inference.run)), job.inference.step)
     if job.factory and (module := job.factory.rpartition(":")[0]).endswith(".py"):
         yield module, partial(_factory, Path(module))
 
@@ -83,6 +86,12 @@ def _model(folder: Path) -> Listing:
     except InputError:
         weights = list(folder.iterdir())
     return Listing(_files([*_file_or_side_files(folder).files, *weights]))
+
+
+def _run(run: OutputFolder, step: int) -> Listing:
+    """One checkpoint, and what says how to build its model."""
+    described = _files([run.saved_plan, run.base_record, *_file_or_side_files(run.model_files).files])
+    return Listing((*described, *(path for path in run.checkpoint(step).iterdir() if path.is_file())))
 
 
 def _factory(path: Path) -> Listing:

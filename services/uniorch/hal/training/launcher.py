@@ -84,5 +84,5 @@ class Launcher:
 def _download(assignment: Assignment) -> None:
     """A team's network has no route to the hub, so its workers must find the files in the cache."""
     for field in hub_fields(assignment.job):
-        commits = pinned_commits(OutputFolder(Path(assignment.output)))
+        commits = pinned_commits(OutputFolder(Path(assignment.job.source_run or assignment.output)))
         local_folder(assignment.job, field, weights=field == "model", commits=commits)

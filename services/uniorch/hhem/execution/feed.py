@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from uniorch.core.errors import NotFoundError, UnavailableError
 from uniorch.core.status import LogLine
-from uniorch.core.worker_protocol import Saved, StepReport, Training
+from uniorch.core.worker_protocol import InferenceReport, Saved, StepReport, Training
 from uniorch.hhem.execution.wiring import Wiring
 from uniorch.hhem.state.entry import Entry
 from uniorch.rpc.convert import event_from_message
@@ -68,4 +68,6 @@ class Feed:
 
     def _is_news(self, event: object) -> bool:
         """An attempt begins by reporting the steps whose rows were lost with a node. Some reports had got through."""
-        return event.step > self._logged_step if isinstance(event, StepReport) else isinstance(event, Saved | LogLine)
+        if isinstance(event, StepReport):
+            return event.step > self._logged_step
+        return isinstance(event, InferenceReport | Saved | LogLine)

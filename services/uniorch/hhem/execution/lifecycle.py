@@ -51,7 +51,7 @@ def transition_after(entry: Entry, outcome: Outcome, stopping: str) -> Transitio
             return Transition(JobState.FAILED, record, {**changes, "exit_status": failure.exit_status, "ended_at": now})
     if outcome.complete:
         exit_status = None if isinstance(entry.work, Job) else 0
-        if isinstance(entry.work, Job) and now > status.started_at > 0:
+        if isinstance(entry.work, Job) and not entry.work.inference and now > status.started_at > 0:
             changes["goodput"] = max(0.0, 1 - status.lost_seconds / (now - status.started_at))
         return Transition(JobState.SUCCEEDED, record, {**changes, "exit_status": exit_status, "ended_at": now})
     if entry.record.cancelled:
@@ -69,7 +69,7 @@ def transition_after(entry: Entry, outcome: Outcome, stopping: str) -> Transitio
 
 def time_lost(entry: Entry, outcome: Outcome, final: JobStatus) -> list[Span]:
     """What faults have cost a run that ends, beyond the interruptions that the job has recovered from."""
-    if isinstance(entry.work, Job) and final.started_at:
+    if isinstance(entry.work, Job) and not entry.work.inference and final.started_at:
         unmended = [each for each in final.interruptions[-1:] if final.ended and not (each.action or each.planned)]
         return [Span("fault", each.began_at, final.ended_at) for each in unmended]
     is_fault = outcome.failure and outcome.failure.transient

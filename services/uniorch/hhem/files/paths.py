@@ -16,7 +16,7 @@ from uniorch.core.job import DATA_FIELDS, Job
 from uniorch.core.resources import Script
 from uniorch.hhem.errands.rights import account_of, acting_as
 
-_PATH_FIELDS = ("model", "tokenizer", "layer_times", "factory")
+_PATH_FIELDS = ("model", "tokenizer", "layer_times", "factory", "source_run")
 
 
 class Enclosure(NamedTuple):

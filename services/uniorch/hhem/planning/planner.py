@@ -13,6 +13,7 @@ from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.planning.choice import best_even_split, best_of, completed, fastest, search_all, single_types
 from uniorch.hhem.planning.classes import DeviceClass, affinities, device_classes, holds_base
 from uniorch.hhem.planning.describe import describe
+from uniorch.hhem.planning.inference import plan_inference
 from uniorch.hhem.planning.layout import replicas_of
 from uniorch.hhem.planning.recovery.choice import mirrored_layout, mirrored_search, peers_refused, wants_mirrors
 from uniorch.hhem.planning.recovery.mirrored import with_mirrors
@@ -26,6 +27,8 @@ def plan_job(cost: CostModel, *, compare: bool = True, remedies: bool = True) ->
 
     So does finding the ``remedies`` for a job that does not fit.
     """
+    if cost.job.inference:
+        return plan_inference(cost)
     _check(cost)
     if (job := cost.job).layout is None:
         return _searched(cost, remedies=remedies)

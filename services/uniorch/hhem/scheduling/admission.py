@@ -76,7 +76,7 @@ class Admission:
         if not (isinstance(work, Job) and budget and verdict.needs.timed) or steps * verdict.step_seconds <= budget:
             return
         remedies = [f"a time_budget of {format_duration(math.ceil(steps * verdict.step_seconds))}"]
-        if fitting := int(budget / verdict.step_seconds):
+        if not work.inference and (fitting := int(budget / verdict.step_seconds)):
             instead = " in place of epochs" if getattr(work, "epochs", None) else ""
             remedies.append(f"steps: {work.steps - steps + fitting}{instead}")
         if work.scheduling.devices or work.scheduling.chips:
@@ -84,9 +84,10 @@ class Admission:
             wider = await self._verdict(team, work.model_copy(update={"scheduling": free}), facts, limits)
             if steps * wider.step_seconds <= budget:
                 remedies.append(f"no bound on devices and chips ({format_duration(steps * wider.step_seconds)})")
+        unit = "rows" if work.inference else "steps"
         raise work.error(
             "scheduling.time_budget",
-            f"{steps:,} steps are predicted to take {format_duration(steps * verdict.step_seconds)} on the best "
+            f"{steps:,} {unit} are predicted to take {format_duration(steps * verdict.step_seconds)} on the best "
             f"devices that the job may have, which is over {format_duration(budget)}; "
             f"it would fit with {', or with '.join(remedies)}",
         )

@@ -13,6 +13,7 @@ from uniorch.core.job import Job
 from uniorch.core.scheduling import Decision, Demand, Policy, Snapshot
 from uniorch.core.status import Problem
 from uniorch.hhem.execution.account import say
+from uniorch.hhem.execution.inference_run import InferenceRun
 from uniorch.hhem.execution.lifecycle import OUT_OF_TIME, mark_output, time_lost, transition_after
 from uniorch.hhem.execution.local_sgd import LocalSgdRun
 from uniorch.hhem.execution.plans import PlanningError
@@ -79,12 +80,12 @@ class Scheduler:
     def adopt(self) -> None:
         """Takes over what an earlier head left running. A round of copies is not taken over, but done again."""
         for entry in list(self._jobs.entries.values()):
-            training = isinstance(entry.work, Job)
-            if entry.status.devices and (entry.record.forked or (training and entry.status.plan is None)):
+            is_planned = isinstance(entry.work, Job)
+            if entry.status.devices and (entry.record.forked or (is_planned and entry.status.plan is None)):
                 state, record, status = transition_after(entry, Outcome(), "")
                 self._jobs.advance(entry, record, state=state, **status)
             elif entry.status.devices:
-                run = (TrainingRun if training else ScriptRun)(self._wiring, entry, adopted=True)
+                run = _run_type(entry)(self._wiring, entry, adopted=True)
                 if entry.record.cancelled:
                     run.stop("it was cancelled")
                 self._begin(run)
@@ -240,7 +241,7 @@ class Scheduler:
                 if forked:
                     self._begin(LocalSgdRun(self._wiring, entry, decision.review_seconds or FORK_ROUND_SECONDS))
                 else:
-                    self._begin((TrainingRun if isinstance(entry.work, Job) else ScriptRun)(self._wiring, entry))
+                    self._begin(_run_type(entry)(self._wiring, entry))
             else:
                 self._jobs.explain(entry, "it is next, once the jobs that have its devices have let go of them")
                 self._resizer.make_way(target, decision, kinds)
@@ -302,3 +303,9 @@ class Scheduler:
             say(self._jobs, entry, final.goodput_line)
         entry.spans += time_lost(entry, outcome, final)
         self._jobs.advance(entry, record, state=state, **status)
+
+
+def _run_type(entry: Entry) -> type[Run]:
+    if not isinstance(entry.work, Job):
+        return ScriptRun
+    return InferenceRun if entry.work.inference else TrainingRun

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from uniorch.core.cluster import Device
 from uniorch.core.errors import suggest
@@ -13,6 +14,7 @@ from uniorch.core.job import EvenLayout, Job, most_devices
 from uniorch.core.plan import Replica, Stage
 from uniorch.core.quantized_base import unable_error
 from uniorch.core.resources import Script
+from uniorch.hhem.cost.inference import InferenceCost, Place
 from uniorch.hhem.cost.model import CostModel
 from uniorch.hhem.planning.classes import holds_base
 from uniorch.hhem.planning.layout import choose_precision, replicas_of
@@ -57,14 +59,11 @@ def training_needs(cost: CostModel, kinds: DeviceKinds) -> Needs:
         raise unable_error(job, next(iter(allowed.values())))
     allowed = able
     pinned = _pinned(cost) if isinstance(job.layout, tuple) else ()
+    alone = partial(_inferring_alone, InferenceCost(cost)) if job.inference else partial(_training_alone, cost)
     for kind, device in allowed.items():
         if precision := choose_precision("auto" if pinned else job.precision, [device]):
-            size = min(job.microbatch_size or 4, job.global_batch_size)
-            rates[kind] = 1 / (cost.sample_seconds((device.id,), precision, size) * job.global_batch_size)
-            alone = Stage(cost.layers, (device.id,), precision=precision, recompute=job.recompute != "none")
-            share = (
-                cost.memory(Replica(1, (alone,), job.microbatch_size or 1), 0, 1.0).total_bytes / device.memory_bytes
-            )
+            seconds, memory_bytes = alone(Place((device.id,), precision))
+            rates[kind], share = 1 / seconds, memory_bytes / device.memory_bytes
             if share > 1 and job.layout is None:
                 least[kind] = share * SPREAD_MARGIN
     if not rates:
@@ -78,13 +77,31 @@ def training_needs(cost: CostModel, kinds: DeviceKinds) -> Needs:
         if (count := most_devices(job)) > len(cost.devices):
             replicas_of(job, model_shape, cost.devices)  # Refuses it in the layout's own terms.
         return _settled(job, replace(needs, min_devices=count, max_devices=count, balanced=False), kinds)
-    useful = job.global_batch_size * (model_shape.most_stages * max(model_shape.tensor_degrees) if model_shape else 1)
+    rows = InferenceCost(cost).count if job.inference else job.global_batch_size
+    useful = rows * (model_shape.most_stages * max(model_shape.tensor_degrees) if model_shape else 1)
     if least:  # Under full sharding, a device without a sample still holds a part of the model.
         useful = max(useful, math.ceil(2 * max(least.values())))
     fewest = asked.min_devices or asked.devices or 1
     if job.recovery == "peers":
         useful = max(useful, 2)
     return _settled(job, replace(needs, min_devices=fewest, max_devices=asked.devices or max(fewest, useful)), kinds)
+
+
+def _training_alone(cost: CostModel, place: Place) -> tuple[float, int]:
+    """The seconds of a step on one device, and the least memory for it."""
+    job = cost.job
+    size = min(job.microbatch_size or 4, job.global_batch_size)
+    stage = Stage(cost.layers, place.devices, precision=place.precision, recompute=job.recompute != "none")
+    memory = cost.memory(Replica(1, (stage,), job.microbatch_size or 1), 0, 1.0)
+    return cost.sample_seconds(*place, size) * job.global_batch_size, memory.total_bytes
+
+
+def _inferring_alone(model: InferenceCost, place: Place) -> tuple[float, int]:
+    """The same for a row."""
+    layers, rows = model.cost.layers, min(model.count, model.most_rows(place.devices))
+    time = model.pass_time(place, layers, first=True, last=True)
+    seconds = model.row_seconds(time, rows, model.most_read_tokens(place.devices))
+    return seconds, model.memory_bytes(place, range(layers), model.cache_tokens(1), 1, 1)
 
 
 def _pinned(cost: CostModel) -> tuple[str, ...]:

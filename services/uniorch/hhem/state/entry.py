@@ -30,14 +30,14 @@ def signature_of(work: Job | Script) -> str:
     if isinstance(work, Script):
         return scheduling
     job = work.model_dump_json(exclude=_WITHOUT_EFFECT | _OF_THE_DATA | {"scheduling", "optimizer"})
-    lengths = work.lengths.model_dump_json(exclude={"samples"}) if work.lengths else ""
+    lengths = work.lengths.model_dump_json(exclude=None if work.inference else {"samples"}) if work.lengths else ""
     optimizer = f"{work.optimizer.name}{bool(work.optimizer.momentum)}"
     return hashlib.sha256(f"{job}{lengths}{scheduling}{optimizer}".encode()).hexdigest()
 
 
 def known_steps(work: Job | Script) -> int:
-    """The steps of a job. They are 0 for a script, and for ``epochs`` of data that nobody has counted yet."""
-    if isinstance(work, Script) or (work.epochs and not (work.lengths and work.lengths.samples)):
+    """The steps of a job. They are 0 for a script, and where they follow from data that nobody has counted yet."""
+    if isinstance(work, Script) or ((work.epochs or work.inference) and not (work.lengths and work.lengths.samples)):
         return 0
     return work.steps
 

@@ -20,6 +20,7 @@ from uniorch.core.worker_protocol import (
     Assignment,
     Directive,
     Hello,
+    InferenceReport,
     Joined,
     Message,
     Phase,
@@ -137,7 +138,7 @@ class AgentLink:
         if self._socket:
             with self._sending, suppress(OSError):
                 self._socket.sendall(encode(message))
-        elif isinstance(message, StepReport | Saved):
+        elif isinstance(message, StepReport | Saved | InferenceReport):
             with suppress(OSError):  # A closed terminal must not keep the job from saving.
                 print(progress_line(message), flush=True)
 

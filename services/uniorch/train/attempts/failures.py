@@ -35,7 +35,7 @@ def describe(error: Exception, rank: int | None) -> Failure:
             str(cause), bad_input=isinstance(cause, InputError), transient=isinstance(cause, UnavailableError)
         )
     if isinstance(cause, MemoryError) or "out of memory" in str(cause) or "can't allocate memory" in str(cause):
-        return Failure(f"{who} ran out of memory; lower microbatch_size, or set recompute to full")
+        return Failure(f"{who} ran out of memory; lower microbatch_size or --batch-size, or set recompute to full")
     if isinstance(cause, OSError) and cause.strerror:
         return Failure(f"{who}: {_of_file(cause)}")
     traceback.print_exception(error)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from uniorch.core.errors import UniOrchError
+from uniorch.core.errors import StaleAttemptError, UniOrchError
 from uniorch.core.job import Job
 from uniorch.core.status import State
 from uniorch.core.worker_protocol import Assignment, Message, Saved
+from uniorch.tccl.errors import TcclError
 from uniorch.train.agent_link import AgentLink
 from uniorch.train.attempts.journal import Entry
 from uniorch.train.claim import Claim
@@ -51,6 +52,7 @@ class FirstRankReporter(Reporter):
         self._output = claim.output
         self._link = link
         self._metrics = MetricsWriter(assignment, claim.output, claim.workers, resuming=claim.resuming)
+        self._has_failed = False
 
     def begin(self, job: Job, step: int) -> int:
         self._job = job
@@ -82,9 +84,10 @@ class FirstRankReporter(Reporter):
             self._output.drop_scratch()
 
     def failed(self, error: Exception) -> None:
+        self._has_failed = isinstance(error, UniOrchError) and not isinstance(error, TcclError | StaleAttemptError)
         if not self._link.connected:  # A head decides itself, since it may retry.
             with suppress(OSError, UniOrchError):
                 self._metrics.set_state("failed", error=str(error))
 
     def close(self) -> None:
-        self._metrics.close()
+        self._metrics.close(failed=self._has_failed)

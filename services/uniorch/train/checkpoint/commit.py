@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from uniorch.core.formats.checkpoints import DamagedError, StoredFile, manifest_of, verify_files, write_manifest
+from uniorch.core.formats.checkpoints.best import best_step
 from uniorch.core.formats.files import sync
 from uniorch.core.formats.run_folder import MANIFEST
 from uniorch.train.checkpoint.dcp import METADATA
@@ -40,13 +41,16 @@ def commit(output: HeldFolder, staged: Path, shards: Sequence[Shard], manifest: 
 
 
 def rotate(output: HeldFolder, keep: int, newest: int) -> None:
-    """Leaves ``keep`` intact checkpoints, or all with 0. The ``newest`` has just been verified."""
+    """Leaves ``keep`` intact checkpoints, or all with 0, and the best. The ``newest`` has just been verified."""
     kept = [newest]
+    while keep and (best := best_step(output)) and best != newest and not _is_intact(output, best):
+        pass  # It has been set aside, and the next best takes its place.
     for step in reversed(output.checkpoint_steps(incomplete=True)) if keep else ():
         if step >= newest:
             continue
         if len(kept) >= keep:
-            output.remove(output.checkpoint(step))
+            if step != best:
+                output.remove(output.checkpoint(step))
         elif _is_intact(output, step):
             kept.append(step)
     for folder in output.checkpoints.glob(f"{_DAMAGED}*") if len(kept) == keep else ():

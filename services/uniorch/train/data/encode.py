@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from uniorch.train.data.chat.targets import ChatTargets, Targets
+from uniorch.train.data.messages import ASSISTANT
 from uniorch.train.data.offsets import Span, Tokenizer
 from uniorch.train.data.rows import IGNORED, ChatRow, CompletionRow, Row, RowError, TextRow, TokenRow
+
+_ANSWERED = "the last answer is left out of the prompt"
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,37 @@ class Encoder:
                 with _blaming(index):
                     self._check_vocabulary(_column(row), each.input_ids.max(initial=0))
         return result
+
+    def prompt(self, row: Row, *, chat: bool) -> Encoded:
+        """What the model would see in training before the row's answer. With ``chat``, a text is a user's message."""
+        notes: tuple[str, ...] = ()
+        if isinstance(row, TokenRow):
+            ids = row.input_ids
+        elif isinstance(row, ChatRow):
+            ids, notes = self._chat_prompt(row)
+        else:
+            text = row.text if isinstance(row, TextRow) else row.prompt
+            if chat:
+                ids, notes = self._chat_prompt(ChatRow([{"role": "user", "content": text}], [], column="prompt"))
+            else:
+                [ids] = self._fast.ids([text])
+                ids = ids if self._has_opening(ids) else self._opening + ids
+            if not (text and ids):
+                raise RowError("prompt: is empty; fill it in, or remove the row")
+            if isinstance(row, CompletionRow) and row.completion:
+                notes += (_ANSWERED,)
+        self._check_vocabulary("input_ids" if isinstance(row, TokenRow) else _column(row), max(ids, default=0))
+        tokens = np.array(ids, np.int32)
+        return Encoded(tokens, tokens, notes=notes)
+
+    def _chat_prompt(self, row: ChatRow) -> tuple[list[int], tuple[str, ...]]:
+        *before, last = row.messages
+        is_answered = last["role"] == ASSISTANT
+        if is_answered and not before:
+            raise RowError(f"{row.column}: has only an answer; add a user's message before it")
+        found = self._chat.prompt(replace(row, messages=before if is_answered else row.messages, trained=[]))
+        [ids] = self._fast.ids([found.text])
+        return ids, (*found.notes, _ANSWERED) if is_answered and (last["content"] or len(last) > 2) else found.notes
 
     def _tokens(self, row: TokenRow) -> Encoded:
         self._check_vocabulary("input_ids", max(row.input_ids, default=0))

@@ -125,7 +125,7 @@ def _check_example(cells: dict[str, Any]) -> None:
 
 def _completion_row(cells: dict[str, Any], padded: bool) -> Row:
     prompt, completion = cells["prompt"], cells["completion"]
-    if _holds_messages(prompt) and _holds_messages(completion):
+    if holds_messages(prompt) and holds_messages(completion):
         prompt, completion = structure(prompt, "prompt"), structure(completion, "completion")
     if not isinstance(prompt, list) and not isinstance(completion, list):
         _check_example(cells)
@@ -140,7 +140,7 @@ def _completion_row(cells: dict[str, Any], padded: bool) -> Row:
     return _chat_row(cells, "completion", context + turns(completion, "completion", ASSISTANT), padded)
 
 
-def _holds_messages(value: Any) -> bool:
+def holds_messages(value: Any) -> bool:
     """Whether a cell is the JSON text of messages, as a table stores them."""
     if not isinstance(value, str) or not value.startswith("["):
         return False

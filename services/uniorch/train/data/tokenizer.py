@@ -15,6 +15,7 @@ from uniorch.core.data.tokenizer_files import (
     tokenizer_paths,
 )
 from uniorch.core.formats.files import read_json, write_json, write_text
+from uniorch.core.formats.model_folder import EXPORT_RECORD
 from uniorch.core.job import BYTE_TOKENIZER
 
 _END = "<|end|>"
@@ -59,16 +60,28 @@ def load_tokenizer(recipe: Recipe) -> Any:
     if recipe.tokenizer is None:
         tokenizer = byte_tokenizer()
     else:
-        from transformers import AutoTokenizer
+        import transformers
 
+        kind = getattr(transformers, _run_record(recipe).get("tokenizer_class") or "", transformers.AutoTokenizer)
         try:
-            tokenizer = AutoTokenizer.from_pretrained(recipe.tokenizer, trust_remote_code=False)
+            tokenizer = kind.from_pretrained(recipe.tokenizer, trust_remote_code=False)
         except Exception as error:  # The tokenizers library raises the bare class.
             reason = " ".join(str(error).split())
             raise job.error("tokenizer", f"{job.tokenizer or job.model} cannot be loaded ({reason:.300})") from None
     if recipe.template is not None:
         tokenizer.chat_template = recipe.template
     return tokenizer
+
+
+def takes_chats(recipe: Recipe, tokenizer: Any) -> bool:
+    """Whether it has a template, unless it is that of a run which was trained on other rows."""
+    return bool(tokenizer.chat_template) and _run_record(recipe).get("has_chats") is not False
+
+
+def _run_record(recipe: Recipe) -> dict[str, Any]:
+    """Empty unless the tokenizer is the copy in a run."""
+    path = Path(recipe.tokenizer, EXPORT_RECORD) if recipe.tokenizer and recipe.job.source_run else None
+    return read_json(path) if path and path.is_file() else {}
 
 
 def template_stop_ids(recipe: Recipe, tokenizer: Any) -> list[int]:

@@ -66,7 +66,8 @@ class RemoteHome(Home):
         for_each_file(send_one, files)
 
     def bring(self, *paths: Path) -> None:
-        listed = self._head.listing(list(map(self._name, paths)), digests=True)
+        names = [self._name(path) for path in paths if path.is_relative_to(self._folder)]  # Others are inputs.
+        listed = self._head.listing(names, digests=True) if names else []
         missing = [e for e in listed if self._held.get(e.name) != e.sha256 or not (self._folder / e.name).exists()]
         if not missing:
             return

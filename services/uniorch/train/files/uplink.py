@@ -19,7 +19,7 @@ from uniorch.train.files.head_link import ChangedError, FileEntry, HeadLink, for
 # These folders' files travel only when they are asked for.
 _ON_REQUEST = {"checkpoints", "tokens"}
 # No attempt reads what an earlier one has put into these.
-_WRITE_ONLY = {"tensorboard", "traces"}
+_WRITE_ONLY = {"tensorboard", "traces", "wandb"}
 _TAIL_BYTES = 4096
 _TRIES = 3
 

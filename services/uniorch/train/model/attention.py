@@ -129,6 +129,16 @@ def plain_attention(
     return (weights @ value).transpose(1, 2)
 
 
+def one_query_attention(
+    scale: float, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor
+) -> torch.Tensor:
+    """For one new token in each row. The heads that share keys count as their queries, so those are read once."""
+    rows, heads, _, width = query.shape
+    folded = query.reshape(rows, key.shape[1], -1, width)
+    output = nn.functional.scaled_dot_product_attention(folded, key, value, mask, scale=scale)
+    return output.reshape(rows, 1, heads, -1)
+
+
 def by_sample(attend: Callable[..., torch.Tensor], lengths: Sequence[int], *tensors: torch.Tensor) -> torch.Tensor:
     """Joins what ``attend(index, query, key, value)`` returns for each sample of a row."""
     if len(lengths) == 1:

@@ -98,6 +98,17 @@ def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, shard: Vocabulary
     return _WithGradients.apply(_cross_entropy_(gradient, targets, shard, 1.0), 1 / shard.ranks, [gradient], logits)
 
 
+def most_likely(logits: torch.Tensor, shard: VocabularyShard) -> torch.Tensor:
+    """Each row's best token, and the first of equals, among the columns of all the ranks."""
+    own, tokens = logits.max(dim=1)
+    if not shard.group:
+        return tokens
+    dist.all_reduce(peak := own.clone(), dist.ReduceOp.MAX, shard.group)
+    tokens = (tokens + shard.first_token).int().masked_fill(own < peak, torch.iinfo(torch.int32).max)
+    dist.all_reduce(tokens, dist.ReduceOp.MIN, shard.group)
+    return tokens.long()
+
+
 def _cross_entropy_(logits: torch.Tensor, targets: torch.Tensor, shard: VocabularyShard, factor: float) -> torch.Tensor:
     """Returns the summed loss, and overwrites ``logits`` with ``factor`` times its gradient."""
     peak = logits.amax(dim=1, keepdim=True)

@@ -9,19 +9,19 @@ inside the mask, which a recomputed layer is given again. Nothing here reads fro
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial
 from types import FunctionType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
-from uniorch.train.model.attention import Rows, by_sample
+from uniorch.train.model.attention import Rows, by_sample, one_query_attention
 from uniorch.train.model.attention_probe import DeviceAttention
 from uniorch.train.private_api import attention_implementation, set_attention_implementation
 
@@ -31,19 +31,37 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _PLAIN_OPTIONS = {"scaling", "dropout", "is_causal", "sliding_window", "position_ids", "cache_position", "return_dict"}
 _ATTENTION, _MASKS = AttentionInterface(), AttentionMaskInterface()
 _pass: ContextVar[tuple[tuple[int, ...], DeviceAttention | None]] = ContextVar("pass", default=((), None))
+_past: ContextVar[Past | None] = ContextVar("past", default=None)
+
+# Takes a batch of single queries, their keys and values, and an additive mask. Returns (batch, 1, heads, width).
+AttendToPast = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Past(Protocol):
+    """A key/value cache during one pass. The row begins with single tokens, at ``positions`` of earlier rows."""
+
+    positions: Sequence[int]
+
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: PackedMask, call: AttendToPast
+    ) -> list[torch.Tensor]:
+        """Keeps all keys and values. Returns the output for those tokens, in parts of (1, tokens, heads, width)."""
 
 
 @dataclass(frozen=True)
 class PackedMask:
     """What a packed model's layers get as their attention mask: the length and the own mask of each sample.
 
-    ``rows`` is None unless that mask is just causal, with or without a sliding window.
+    ``rows`` is None unless that mask is just causal, with or without a sliding window. ``sees`` is its rule, of a row,
+    a head, a query's position and a key's. Tokens that continue a ``past`` are not among the samples.
     """
 
     lengths: tuple[int, ...]
     build: Callable[[int], torch.Tensor | None]
     rows: Rows | None
     attention: DeviceAttention | None
+    sees: Callable[..., torch.Tensor] = masking_utils.causal_mask_function
+    past: Past | None = None
 
     @cached_property
     def masks(self) -> list[torch.Tensor | None]:
@@ -85,6 +103,21 @@ def packed_as(lengths: tuple[int, ...], attention: DeviceAttention | None) -> It
         _pass.reset(token)
 
 
+@contextmanager
+def continuing(past: Past) -> Iterator[None]:
+    """Around a forward pass whose keys and values are cached."""
+    token = _past.set(past)
+    try:
+        yield
+    finally:
+        _past.reset(token)
+
+
+def continued_positions() -> Sequence[int]:
+    """Of the tokens that begin the row of the forward pass, and continue earlier rows."""
+    return past.positions if (past := _past.get()) else ()
+
+
 def packed_lengths() -> tuple[int, ...]:
     """Of the samples in a row of the forward pass. Empty outside one, and so while a layer is recomputed."""
     return _pass.get()[0]
@@ -100,13 +133,14 @@ def _packed_mask(plain: str, **options: Any) -> PackedMask:
         return _MASKS[plain](**{**own, "q_length": length})
 
     lengths, attention = _pass.get()
+    lengths = lengths[len(continued_positions()) :]
     window = options.get("local_size") or 0
     causal = masking_utils.sliding_window_causal_mask_function(window) if window else masking_utils.causal_mask_function
     rows = None
     if plain == "sdpa" and _same_function(options.get("mask_function"), causal):
         device = options["cache_position"].device if "cache_position" in options else options["device"]
         rows = Rows(options["batch_size"], lengths, window, device)
-    return PackedMask(lengths, build, rows, attention)
+    return PackedMask(lengths, build, rows, attention, options.get("mask_function") or causal, _past.get())
 
 
 def _same_function(one: Any, other: Any) -> bool:
@@ -137,16 +171,28 @@ def _packed_attention(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes (batch, heads, tokens, width), and returns (batch, tokens, heads, width)."""
-    if attention_mask.rows and attention_mask.attention and _is_plain(module, options):
-        scale = query.shape[3] ** -0.5 if options.get("scaling") is None else options["scaling"]
-        attention = attention_mask.attention.of(query, key, value)
-        return attention(query, key, value, attention_mask.rows, scale, options.get("dropout") or 0.0), None
-    own = sys.modules[type(module).__module__].eager_attention_forward if plain == "eager" else _ATTENTION[plain]
+    mask, kernels = attention_mask, None
+    if mask.rows and mask.attention and _is_plain(module, options):
+        kernels = mask.attention.of(query, key, value)
+    scale = query.shape[3] ** -0.5 if options.get("scaling") is None else options["scaling"]
 
-    def attend(index: int, *sample: torch.Tensor) -> torch.Tensor:
-        return own(module, *sample, attention_mask.masks[index], **options)[0]
+    def own(*tensors: torch.Tensor | None) -> torch.Tensor:
+        call = sys.modules[type(module).__module__].eager_attention_forward if plain == "eager" else _ATTENTION[plain]
+        return call(module, *tensors, **options)[0]
 
-    return by_sample(attend, attention_mask.lengths, query, key, value), None
+    def within_samples(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        if kernels and mask.rows:
+            return kernels(query, key, value, mask.rows, scale, options.get("dropout") or 0.0)
+        return by_sample(lambda index, *sample: own(*sample, mask.masks[index]), mask.lengths, query, key, value)
+
+    if mask.past is None:
+        return within_samples(query, key, value), None
+    outputs = mask.past.attend(
+        query, key, value, mask, partial(one_query_attention, scale) if kernels and kernels.sdpa else own
+    )
+    if mask.lengths:
+        outputs.append(within_samples(*(each[:, :, len(mask.past.positions) :] for each in (query, key, value))))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1), None
 
 
 for _plain, _packed in _PACKED.items():

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from uniorch.train.model.packing import packed_lengths
+from uniorch.train.model.packing import continued_positions, packed_lengths
 
 
 def scale_rotary_by_sample(model: nn.Module) -> bool:
@@ -36,13 +36,13 @@ def scale_rotary_by_sample(model: nn.Module) -> bool:
 class _KnownLength(TorchFunctionMode):
     """Gives a sample's last position from the host. Dynamic scaling branches on it, and would wait for the device."""
 
-    def __init__(self, positions: torch.Tensor) -> None:
+    def __init__(self, positions: torch.Tensor, last: int) -> None:
         super().__init__()
-        self._positions = positions
+        self._positions, self._last = positions, last
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.max and len(args) == 1 and args[0] is self._positions and not kwargs:
-            return torch.tensor(self._positions.shape[-1] - 1)
+            return torch.tensor(self._last)
         return func(*args, **(kwargs or {}))
 
 
@@ -54,23 +54,24 @@ def _by_sample(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    def angles_of(positions: torch.Tensor) -> Any:
-        with _KnownLength(positions) if dynamic else nullcontext():
+    def angles_of(positions: torch.Tensor, last: int) -> Any:
+        with _KnownLength(positions, last) if dynamic else nullcontext():
             return forward(values, positions, *args, **kwargs)
 
     angles = []
-    for positions in position_ids.split(_lengths(position_ids), dim=-1):
-        angles_of(positions[..., :1])  # A short input makes it forget the longer ones.
-        angles.append(angles_of(positions))
+    starts, lengths = _samples(position_ids)
+    for start, positions in zip(starts, position_ids.split(lengths, dim=-1), strict=False):
+        angles_of(torch.zeros_like(positions[..., :1]), 0)  # A short input makes it forget the longer ones.
+        angles.append(angles_of(positions, start + positions.shape[-1] - 1))
     if torch.is_tensor(angles[0]):
         return torch.cat(angles, dim=-2)
     return tuple(torch.cat(each, dim=-2) for each in zip(*angles, strict=True))
 
 
-def _lengths(position_ids: torch.Tensor) -> list[int]:
-    """They are read from the device only for a recomputed layer that has rotary embeddings of its own."""
+def _samples(position_ids: torch.Tensor) -> tuple[list[int], list[int]]:
+    """The first position and the length of each. They are read from the device only outside a packed pass."""
     if lengths := packed_lengths():
-        return list(lengths)
+        return [*continued_positions(), *[0] * len(lengths)], list(lengths)
     positions = position_ids.reshape(-1, position_ids.shape[-1])[0].tolist()
     edges = [0, *(index for index, position in enumerate(positions) if index and not position), len(positions)]
-    return [end - start for start, end in itertools.pairwise(edges)]
+    return [positions[edge] for edge in edges[:-1]], [end - start for start, end in itertools.pairwise(edges)]

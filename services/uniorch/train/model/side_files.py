@@ -12,7 +12,7 @@ from uniorch.core.data.tokenizer_files import TOKENIZER_CONFIG, stop_token_ids
 from uniorch.core.formats.files import check_format_version, read_json, write_json
 from uniorch.train.data.tokenizer import has_tokenizer, load_tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD = "export.json"
 
 _MODEL_FILES = ("*processor*.json", "*_tokenizer_config.json", "LICENSE*", "NOTICE*")
@@ -27,11 +27,13 @@ class ExportRecord:
     stop_tokens: those that the data adds.
     stop_token_ids: those of the model that the tokenizer is taken from, if that is another.
     tokenizer_class: that of such a tokenizer, if it names none itself.
+    has_chats: whether any of the rows was a chat.
     """
 
     stop_tokens: list[str] = field(default_factory=list)
     stop_token_ids: list[int] = field(default_factory=list)
     tokenizer_class: str | None = None
+    has_chats: bool | None = None
 
 
 def keep_side_files(recipe: Recipe, summary: Summary, folder: Path) -> None:
@@ -45,6 +47,7 @@ def keep_side_files(recipe: Recipe, summary: Summary, folder: Path) -> None:
         stop_tokens=sorted({token for counts in summary.counts["data"] for token in counts.new_stops}),
         stop_token_ids=stop_token_ids(tokenizer) if tokenizer and tokenizer != model else [],
         tokenizer_class=_unnamed_tokenizer_class(recipe),
+        has_chats=any(counts.chat_rows for counts in summary.counts["data"]),
     )
     write_json(folder / RECORD, {"format_version": FORMAT_VERSION, **asdict(record)})
 

@@ -107,6 +107,10 @@ class RankLayout:
                 len(self.stage.devices), blocking_library=status().blocking_library
             )
 
+    def replica_group(self, purpose: str) -> Any:
+        """Collective among this replica's ranks. It does without their native libraries, and is None for a lone one."""
+        return _group(purpose, sorted(self._ranks[device] for device in self.replica.devices), pg_options=HostOnly())
+
     def holders(self, roles: tuple[int, ...], *, on_host_for: str = "") -> Holders:
         """Collective among the ranks of ``roles``, the first time that they ask.
 

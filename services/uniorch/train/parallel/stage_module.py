@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from uniorch.core.plan import loss_chunk_tokens
 from uniorch.tccl.errors import TcclError
 from uniorch.train.data.batch import Batching, Microbatch, collate
 from uniorch.train.data.store import Sample
@@ -108,6 +109,18 @@ class StageModule:
             loss = loss + _balancing_weight(self.model) * balancing * len(batch.targets)
         return loss
 
+    def logits(self, batch: Microbatch, message: torch.Tensor | None) -> Iterator[torch.Tensor]:
+        """On the last stage: this rank's columns of those at the batch's target positions, some rows at a time."""
+        size = loss_chunk_tokens(on_cpu=batch.input_ids.is_cpu)
+        if self._transform is None:
+            whole = self._forward(batch, message).logits.flatten(0, 1)
+            yield from (whole.index_select(0, rows).float() for rows in batch.target_positions.split(size))
+            return
+        states, head = self._forward_to_head(batch, message)[1].flatten(0, 1), self.model.get_output_embeddings()
+        for rows in batch.target_positions.split(size):
+            logits = nn.functional.linear(states.index_select(0, rows), head.weight, head.bias)
+            yield self._transform.apply_(logits.float())
+
     @property
     def chunks_logits(self) -> bool:
         return self._transform is not None
@@ -151,15 +164,15 @@ class StageModule:
         self._transform = self._logit_transform(device, dtype) if self.last else None
         alone = self._one_at_a_time(device, dtype)
         set_packing(self.model, enabled=True)
-        if not _agrees(lambda: self._one_at_a_time(device, dtype), alone, dtype):
+        if not agrees(lambda: self._one_at_a_time(device, dtype), alone, dtype):
             set_packing(self.model, enabled=False)  # Its attention is not built on transformers' interface.
         if getattr(self.model.config.get_text_config(), "output_router_logits", False):
             return ["single"]  # The experts' balancing loss is not a sum over samples.
         ways: list[Batching] = []
         together = partial(self._trial_output, _TRIAL_LENGTHS, device, dtype)
-        if is_packing(self.model) and may_pack(self.model) and _agrees(partial(together, packed=True), alone, dtype):
+        if is_packing(self.model) and may_pack(self.model) and agrees(partial(together, packed=True), alone, dtype):
             ways.append("packed")
-        if not rotary_follows_length and _agrees(together, alone, dtype):
+        if not rotary_follows_length and agrees(together, alone, dtype):
             ways.append("padded")
         return [*ways, "single"]
 
@@ -203,6 +216,13 @@ class StageModule:
     ) -> torch.Tensor:
         """One row for each token of the samples."""
         batch, message = self._trial(lengths, device, dtype, packed=packed)
+        output = self.output_by_token(batch, message)
+        if batch.padding_mask is None:
+            return output[0].float()
+        return torch.cat([row[:length] for row, length in zip(output, lengths, strict=True)]).float()
+
+    def output_by_token(self, batch: Microbatch, message: torch.Tensor | None) -> torch.Tensor:
+        """For trials: the last hidden states or logits that this stage has, by row and token."""
         if self.chunks_logits:
             output = self.run_pass(partial(self._forward_to_head, batch, message))[1]
         else:
@@ -211,9 +231,7 @@ class StageModule:
                 output = self.cut.hidden_in(output, *batch.input_ids.shape).movedim(self.cut.hidden.axes, (0, 1))
             else:
                 output = output.logits
-        if batch.padding_mask is None:
-            return output[0].float()
-        return torch.cat([row[:length] for row, length in zip(output, lengths, strict=True)]).float()
+        return output
 
     def _trial(
         self, lengths: Sequence[int], device: torch.device, dtype: torch.dtype, *, packed: bool = False
@@ -222,14 +240,18 @@ class StageModule:
         config = self.model.config.get_text_config()
         ids = [np.random.RandomState(length).randint(1, config.vocab_size, length) for length in lengths]
         batch = collate([Sample(each, each) for each in ids], device, packed=packed)
+        return batch, self.trial_message(batch, dtype)
+
+    def trial_message(self, batch: Microbatch, dtype: torch.dtype) -> torch.Tensor | None:
+        """Stands in for what the stage before would send. Its values depend only on each token."""
         if self.cut is None or self.first:
-            return batch, None
+            return None
         rows, tokens = batch.input_ids.shape
         message = torch.zeros(self.cut.message_elements(rows, tokens, outgoing=False))
         by_token = self.cut.hidden_in(message, rows, tokens).movedim(self.cut.hidden.axes, (0, 1))
         states = [np.random.RandomState(each).randn(*by_token.shape[2:]) for each in batch.input_ids.flatten().tolist()]
         by_token.copy_(torch.from_numpy(np.stack(states)).view(by_token.shape))
-        return batch, message.to(dtype).to(device)
+        return message.to(dtype).to(batch.input_ids.device)
 
 
 def _nothing() -> None:
@@ -242,7 +264,7 @@ def _balancing_weight(model: Any) -> float:
     return next(getattr(owner, name) for owner in owners for name in names if hasattr(owner, name))
 
 
-def _agrees(trial: Callable[[], torch.Tensor], alone: torch.Tensor, dtype: torch.dtype) -> bool:
+def agrees(trial: Callable[[], torch.Tensor], alone: torch.Tensor, dtype: torch.dtype) -> bool:
     try:
         output = trial()
     except TcclError:

@@ -74,36 +74,47 @@ def _warn_if_replaced(trained: Any, folder: Path) -> None:
         )
 
 
-def _write_stop_tokens(folder: Path, tokenizer: Any, record: ExportRecord, *, is_own: bool) -> None:
-    """Adds the stop tokens that were trained to generation_config.json, which ``generate`` and servers read.
+def stops_after_training(
+    stops: list[int], known: list[int], tokenizer: Any, record: ExportRecord, *, is_own: bool
+) -> list[int]:
+    """The ``stops`` of a generation config, with those that training adds. The model's configs name the ``known``.
 
     If the tokenizer is not the model's own and has another EOS, the model's token ids mean other tokens now.
     """
+    special = tokenizer.added_tokens_decoder
+    trained = [
+        *listed_ids(tokenizer.eos_token_id),
+        *tokenizer.convert_tokens_to_ids(record.stop_tokens),
+        *(token for token in known + record.stop_token_ids if token in special),
+    ]
+    if _replaces_eos(known, tokenizer, is_own=is_own):
+        stops = [token for token in stops if token in special]
+    return list(dict.fromkeys(stops + trained))
+
+
+def _replaces_eos(known: list[int], tokenizer: Any, *, is_own: bool) -> bool:
+    return not is_own and tokenizer.eos_token_id not in (None, *known)
+
+
+def _write_stop_tokens(folder: Path, tokenizer: Any, record: ExportRecord, *, is_own: bool) -> None:
+    """Into generation_config.json, which ``generate`` and servers read."""
     path, config = folder / GENERATION_CONFIG, read_json(folder / "config.json")
     if not path.exists():
         transformers.GenerationConfig.from_model_config(parse(config)).to_json_file(path)
     if tokenizer is None:
         return
-    before, known = read_json(path), stop_token_ids(folder)
-    settings, stops = dict(before), _listed(before.get(_EOS))
-    special, eos = tokenizer.added_tokens_decoder, tokenizer.eos_token_id
-    trained = [
-        *_listed(eos),
-        *tokenizer.convert_tokens_to_ids(record.stop_tokens),
-        *(token for token in known + record.stop_token_ids if token in special),
-    ]
-    if not is_own and eos is not None and eos not in known:
-        stops = [token for token in stops if token in special]
+    settings, known = read_json(path), stop_token_ids(folder)
+    stops = stops_after_training(before := listed_ids(settings.get(_EOS)), known, tokenizer, record, is_own=is_own)
+    if _replaces_eos(known, tokenizer, is_own=is_own):
         settings |= {key: getattr(tokenizer, key) for key in ("bos_token_id", "pad_token_id") if key in settings}
-        write_json(folder / "config.json", _with_eos(config, eos))
-    stops = list(dict.fromkeys(stops + trained))
-    if stops != _listed(before.get(_EOS)):
+        write_json(folder / "config.json", _with_eos(config, tokenizer.eos_token_id))
+    if stops != before:
         # With this mark, transformers may make the settings anew from config.json.
         settings.pop("_from_model_config", None)
         write_json(path, settings | {_EOS: stops})
 
 
-def _listed(ids: int | list[int] | None) -> list[int]:
+def listed_ids(ids: int | list[int] | None) -> list[int]:
     return [ids] if isinstance(ids, int) else list(ids or ())
 
 

@@ -52,7 +52,17 @@ def _stored_part(source: ModelSource, names: Sequence[str], read: Read, dtype: t
 
 def _fully_trained(source: ModelSource, trained: Trained) -> Read:
     """What the run did not change may be missing from the checkpoint, and then comes from the base."""
+    saved_as = saved_names(source, trained)
+    return lambda name: trained.read(saved_as[name]) if name in saved_as else source.tensor(name)
+
+
+def saved_names(source: ModelSource, trained: Trained) -> dict[str, str]:
+    """The checkpoint's name for each of the model's weights and buffers that it holds."""
     weight_map = source.weight_map
+    if source.job.lora:
+        return {name: name for name in trained.names} | {
+            base_name(name): name for name in trained.names - trained.weight_names
+        }
     # A weight may have been saved under its stored name by an older transformers, as GPT-NeoX's head was.
     renamed = {match.name: match.key for match in match_keys(weight_map.model, trained.names) if not match.converter}
     found = renamed | {name: name for name in trained.names & weight_map.state.keys()}
@@ -60,9 +70,9 @@ def _fully_trained(source: ModelSource, trained: Trained) -> Read:
     if strangers := trained.weight_names - set(saved_as.values()):
         raise InputError(
             f"the checkpoint holds {min(strangers)}, which the model lacks in the installed transformers; "
-            "export with the release of transformers that trained it"
+            "use the release of transformers that trained it"
         )
-    return lambda name: trained.read(saved_as[name]) if name in saved_as else source.tensor(name)
+    return saved_as
 
 
 class _Merged:

@@ -84,6 +84,15 @@ class ChatTargets:
         text, spans = _with_additions(chat.text, sorted(spans), additions)
         return Targets(text, spans, len(row.trained) - len(turns), tuple(notes), new_stop)
 
+    def prompt(self, row: ChatRow) -> Targets:
+        """The row up to where its next answer begins."""
+        chat = render_row(template := self._template(row), row)
+        try:
+            text = string(template.render(chat.messages, chat.arguments, prompt=True), row.column)
+        except TemplateError as error:
+            raise RowError(f"{row.column}: the chat template asks for no answer here ({error}); correct it") from None
+        return Targets(text, [], notes=tuple(dict.fromkeys(_omissions(chat, {}))))
+
     def _template(self, row: ChatRow) -> Template:
         if reserved := sorted(self._reserved & row.arguments.keys()):
             raise RowError(f"chat_template_kwargs: {reserved[0]} is not a variable of a template; remove it")

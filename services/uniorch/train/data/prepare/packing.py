@@ -25,6 +25,7 @@ class SampleWriter:
         counts = self._counts
         for row in rows:
             counts.rows += row.starts_row
+            counts.chat_rows += row.is_chat
             for note in row.notes:
                 counts.notes[note] = counts.notes.get(note, 0) + 1
             if row.new_stop and row.new_stop not in counts.new_stops:

@@ -13,8 +13,8 @@ from uniorch.core.errors import InputError
 from uniorch.core.formats.files import link_or_copy, sync, write_json
 from uniorch.train.data.prepare.mixing import held_out, write_epoch
 from uniorch.train.data.prepare.packing import SampleWriter
-from uniorch.train.data.prepare.tokenizing import Tokenizing
-from uniorch.train.data.reading.columns import Columns
+from uniorch.train.data.prepare.tokenizing import PromptTokenizing, Tokenizing
+from uniorch.train.data.reading.columns import Columns, PromptColumns
 from uniorch.train.data.reading.records import Record, read_records
 from uniorch.train.data.store import INDEX, LENGTHS, TOKENS
 
@@ -32,7 +32,7 @@ class Stores:
 
     def write(self, key: str) -> None:
         """The summary comes last, once all else is on the disk."""
-        with Tokenizing(self._recipe) as tokenizing:
+        with (PromptTokenizing if self._job.generates else Tokenizing)(self._recipe) as tokenizing:
             for field in self._recipe.parts:
                 self._tokenize(field, tokenizing)
         epochs = dict(self._epochs())
@@ -48,7 +48,9 @@ class Stores:
         (folder := self._folder / field).mkdir(parents=True)
         with (folder / TOKENS).open("wb") as tokens, (folder / _AS_READ).open("wb") as index:
             for part in self._recipe.parts[field]:
-                columns = Columns.checked(self._job, field, part.source.columns)
+                columns = (PromptColumns if self._job.generates else Columns).checked(
+                    self._job, field, part.source.columns
+                )
                 self._counts[field].append(counts := Counts())
                 writer = SampleWriter(tokens, index, self._job.sequence_length, counts)
                 for batch in tokenizing.batches(self._records(part, columns, counts), columns):

@@ -14,16 +14,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from uniorch.core.data.recipe import Recipe
+from uniorch.core.data.recipe import Recipe, context_tokens
 from uniorch.core.errors import InputError
 from uniorch.core.formats.files import read_json
 from uniorch.core.host.gc_freeze import gc_frozen_imports
 from uniorch.train.data.encode import Encoded, Encoder
 from uniorch.train.data.reading.columns import Columns
 from uniorch.train.data.reading.records import Record
-from uniorch.train.data.rows import Row, RowError, TextRow
+from uniorch.train.data.rows import ChatRow, CompletionRow, Row, RowError, TextRow
 from uniorch.train.data.store import TOKEN, Sample
-from uniorch.train.data.tokenizer import load_tokenizer, template_stop_ids
+from uniorch.train.data.tokenizer import load_tokenizer, takes_chats, template_stop_ids
 
 # Beyond this many, the one process that reads and writes cannot keep them busy.
 MAX_PROCESSES = 32
@@ -31,6 +31,7 @@ MAX_PROCESSES = 32
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_ROWS = 1024
 _BATCHES_AHEAD = 3
+_NO_TEMPLATE = "the prompt is a text, which is continued as it is; --chat makes it a user's message"
 
 
 class Tokenized(NamedTuple):
@@ -45,14 +46,15 @@ class Tokenized(NamedTuple):
     turns_without_target: int
     notes: tuple[str, ...]
     new_stop: str | None = None
+    is_chat: bool = False
 
 
 class Tokenizing:
     """The first batch is done here, and loads the tokenizer. The processes for the others are forked with it."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, loaded_tokenizer: Any = None) -> None:
         self._recipe, self._length = recipe, recipe.job.sequence_length
-        self._tokenizer = cache(self._load_tokenizer)
+        self._tokenizer = cache(lambda: loaded_tokenizer or self._load_tokenizer())
         stops = recipe.stop_token_ids
         if recipe.template_stops:
             stops += template_stop_ids(recipe, self._tokenizer())
@@ -99,6 +101,7 @@ class Tokenizing:
             turns_without_target=encoded.turns_without_target,
             notes=encoded.notes,
             new_stop=encoded.new_stop,
+            is_chat=isinstance(row, ChatRow),
         )
 
     def _load_tokenizer(self) -> Any:
@@ -111,6 +114,38 @@ class Tokenizing:
             forking = multiprocessing.get_context("fork")
             self._pool = ProcessPoolExecutor(self._processes, forking, _inherited.append, (self,))
         return self._pool
+
+
+class PromptTokenizing(Tokenizing):
+    """Each row is a prompt, whose one target is the token after it. None is cut."""
+
+    def __init__(self, recipe: Recipe, loaded_tokenizer: Any = None) -> None:
+        super().__init__(recipe, loaded_tokenizer)
+        self._context = context_tokens(read_json(Path(recipe.model, "config.json")))
+
+    def encode(self, records: list[Record], columns: Columns) -> list[Tokenized]:
+        chat = bool(self._recipe.job.inference and self._recipe.job.inference.chat)
+        return [self.prompt(record, columns, chat=chat) for record in records]
+
+    def prompt(self, record: Record, columns: Columns, *, chat: bool) -> Tokenized:
+        row = checked_row(record, columns)
+        try:
+            encoded = self._encoder.prompt(row, chat=chat)
+        except RowError as error:
+            raise InputError(f"{record.place}: {columns.explain(error)}") from None
+        if not 0 < (tokens := len(encoded.input_ids)) < self._context:
+            raise InputError(
+                f"{record.place}: the prompt has {tokens:,} tokens, but the model's context of {self._context:,} must "
+                f"also hold an answer; give it 1 to {self._context - 1:,}"
+            )
+        ids, is_chat = encoded.input_ids.astype(TOKEN).tobytes(), chat or not isinstance(row, CompletionRow | TextRow)
+        notes = encoded.notes if is_chat or not self._may_be_meant_as_chat else (*encoded.notes, _NO_TEMPLATE)
+        return Tokenized(ids, None, 1, 0, packs=False, starts_row=True, turns_without_target=0, notes=notes)
+
+    @property
+    def _may_be_meant_as_chat(self) -> bool:
+        asked = self._recipe.job.inference
+        return bool(asked and asked.chat is None and takes_chats(self._recipe, self._tokenizer()))
 
 
 _inherited: list[Tokenizing] = []

@@ -10,7 +10,8 @@ from typing import Any
 
 from uniorch.core.errors import suggest
 from uniorch.core.job import Job
-from uniorch.train.data.rows import COLUMNS, Row, RowError, parse_row
+from uniorch.train.data.cells import structure
+from uniorch.train.data.rows import COLUMNS, Row, RowError, holds_messages, parse_row
 
 # The columns that make each form of row.
 _FORMS = (
@@ -29,10 +30,12 @@ _COLUMN_OF_A_PROBLEM = re.compile(r"\w+(?=[:\[.])")
 class Columns:
     """``names`` maps ours to the source's, whose letter case does not matter. Naming one picks the form of the rows."""
 
+    forms: tuple[set[str], ...] = _FORMS
+
     def __init__(self, names: Mapping[str, str]) -> None:
         self.names = names
-        others = [form for form in _FORMS if not form & names.keys()]
-        rivals = set().union(*others) if len(others) < len(_FORMS) else set()
+        others = [form for form in self.forms if not form & names.keys()]
+        rivals = set().union(*others) if len(others) < len(self.forms) else set()
         self._hidden = rivals | names.keys() | {_plain(name) for name in names.values()}
 
     @classmethod
@@ -48,7 +51,7 @@ class Columns:
         """Whether rows with these columns have a form."""
         plain = set(map(_plain, header))
         ours = (plain - self._hidden) | {name for name, theirs in self.names.items() if _plain(theirs) in plain}
-        return any(form <= ours for form in _FORMS)
+        return any(form <= ours for form in self.forms)
 
     def is_text(self, name: str, header: Iterable[str]) -> bool:
         """Whether ``name`` is the column of plain text, in a table whose rows can have no other form."""
@@ -65,12 +68,15 @@ class Columns:
             if isinstance(value := renamed.get(key), str) and value.startswith(("[{'", "[['")):
                 with suppress(ValueError, SyntaxError, RecursionError):  # As pandas writes a list into a CSV file.
                     renamed[key] = ast.literal_eval(value)
-        if not any(form <= renamed.keys() for form in _FORMS):
+        if not any(form <= renamed.keys() for form in self.forms):
             self._name_what_is_missing(cells, renamed)
         try:
-            return parse_row(renamed, padded=padded)
+            return self._parsed(renamed, padded)
         except RowError as error:
             raise RowError(self.explain(error)) from None
+
+    def _parsed(self, cells: Mapping[str, Any], padded: bool) -> Row:
+        return parse_row(cells, padded=padded)
 
     def explain(self, error: RowError) -> str:
         """The problem, under the name that the source has for its column."""
@@ -81,13 +87,30 @@ class Columns:
         """Leaves it to ``parse_row`` if the row has no part of any form, or is preference data."""
         missing = [theirs for ours, theirs in self.names.items() if ours not in renamed]
         if not missing and "rejected" not in renamed:
-            missing = [min(form - renamed.keys()) for form in _FORMS if form & renamed.keys()]
+            missing = [min(form - renamed.keys()) for form in self.forms if form & renamed.keys()]
         if missing:
             found = ", ".join(str(key) for key, value in cells.items() if value is not None) or "none"
             raise RowError(
                 f"{missing[0]}: is empty or missing, and the row has: {found:.200}; fill it in, or name the right "
                 "column in the job's data, as in columns: {prompt: question, completion: answer}"
             )
+
+
+class PromptColumns(Columns):
+    """Of rows that need no answer."""
+
+    forms = tuple(form - {"completion", "output"} for form in _FORMS)
+
+    def _parsed(self, cells: Mapping[str, Any], padded: bool) -> Row:
+        """An answer that a row lacks is taken as empty."""
+        if not any(form <= cells.keys() for form in self.forms):
+            raise RowError(
+                f"columns: a row needs the key 'prompt', 'messages' or 'input_ids', but found "
+                f"{', '.join(cells) or 'none':.200}; rename yours, or name it with --set data.columns.prompt=NAME"
+            )
+        if holds_messages(prompt := cells.get("prompt")) and "messages" not in cells:
+            cells = {**cells, "prompt": structure(prompt, "prompt")}
+        return parse_row({"completion": "", "output": "", **cells}, padded=padded)
 
 
 def _plain(name: Any) -> str:

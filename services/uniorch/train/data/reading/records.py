@@ -12,7 +12,7 @@ from uniorch.core.data.summary import Counts
 from uniorch.core.errors import InputError
 from uniorch.core.formats.data_kinds import kind_of
 from uniorch.train.data.reading import streams
-from uniorch.train.data.reading.columns import Columns
+from uniorch.train.data.reading.columns import Columns, PromptColumns
 from uniorch.train.data.reading.spreadsheet import sheet_rows
 from uniorch.train.data.rows import Row, RowError, TextRow
 
@@ -46,7 +46,7 @@ def read_records(path: Path, columns: Columns, counts: Counts) -> Iterator[Recor
     if kind == "text":
         if columns.names:
             raise InputError(f"{path}: plain text has no columns; remove 'columns', or name a table")
-        return _text_blocks(path)
+        return _prompt_lines(path) if isinstance(columns, PromptColumns) else _text_blocks(path)
     if kind in ("csv", "tsv"):
         rows = sheet_rows(path, columns, counts)
         return (Record(f"{path}:{line}", cells, sum(map(len, cells.values()))) for line, cells in rows)
@@ -79,6 +79,12 @@ def _text_blocks(path: Path) -> Iterator[Record]:
             line += block.count("\n")
             starts = False
             text = text[len(block) :] + more
+
+
+def _prompt_lines(path: Path) -> Iterator[Record]:
+    for number, line in enumerate(streams.lines(path), start=1):
+        if line.strip():
+            yield Record(f"{path}:{number}", {"prompt": line.rstrip("\r\n")}, len(line))
 
 
 def _json_lines(path: Path) -> Iterator[Record]:

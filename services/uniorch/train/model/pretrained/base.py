@@ -111,9 +111,7 @@ class RecordedBase(Base):
         try:
             files = super()._open()
         except InputError as error:
-            raise InputError(
-                f"{self._run.path}: the export needs weights of the run's base model, but {error}"
-            ) from None
+            raise InputError(f"{self._run.path}: this needs weights of the run's base model, but {error}") from None
         if self.record:
             check_same_weights(self.job, self._run, self.record, fingerprint(files))
         return files

@@ -1,0 +1,1 @@
+"""`uniorch generate` and `uniorch eval`."""
