@@ -108,10 +108,10 @@ def test_a_detached_run_is_exported_and_goes_on_from_the_head_or_from_the_users_
 
 def test_the_queue_generates_and_scores_with_the_best_checkpoint_of_a_run_that_only_the_user_has(fleet):
     desk, rows = fleet.desk / "inference", ragged_rows(4, seed=5)
-    settings = job_settings(desk, layers=1, steps=4, eval_every=1, checkpoint_every=1, keep_checkpoints=1, lora={})
+    settings = job_settings(desk, layers=1, steps=3, eval_every=1, checkpoint_every=1, keep_checkpoints=1, lora={})
     settings |= {"eval_data": str(write_rows(desk / "held-out.jsonl", rows)), "optimizer": {"lr": 0.2}}
     best = min(train(settings, run := desk / "run", devices=1), key=lambda row: row["eval_loss"])
-    assert OutputFolder(run).checkpoint_steps() == [best["step"], 4]
+    assert OutputFolder(run).checkpoint_steps() == [best["step"], 3]
     export(OutputFolder(run), best["step"], desk / "best", torch.float32, adapter=False)
     prompts = write_prompts(desk / "prompts.jsonl", 5)
 

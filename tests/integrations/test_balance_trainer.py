@@ -62,7 +62,8 @@ def test_weights_and_logs_are_those_of_one_process_and_the_slow_rank_does_less(f
                 np.testing.assert_allclose(weights[name], values, atol=1e-5, rtol=0, err_msg=f"{kind}: {name}")
             for ours, theirs in zip(logs[:-1], expected[kind][1][:-1], strict=True):
                 assert ours.keys() == theirs.keys()
-                for key in TOLERANCES.keys() & ours.keys():
+                restarted = {"num_tokens"} if dict(cases)[kind] else set()  # TRL does not save its count.
+                for key in TOLERANCES.keys() & ours.keys() - restarted:
                     assert ours[key] == pytest.approx(theirs[key], rel=TOLERANCES[key]), (kind, key)
     finally:
         for process in processes:

@@ -90,6 +90,8 @@ class _Balance:
             return [], None
         rows, self._batch_rows = [row for batch in taken for row in batch], list(map(len, taken))
         self._kind = self._kind or self._tried_loss(rows[: trainer._train_batch_size])
+        if self._kind != "sum":  # Or an evaluation would multiply the mean by the number of ranks.
+            trainer.args.average_tokens_across_devices = False
         costs = np.array(list(map(cost_of, rows)), dtype=np.float64)
         self._digest, self._all_cost = zlib.crc32(costs.tobytes()), float(costs.sum())
         own = self._shares.deal(costs)[self._rank]
