@@ -15,16 +15,14 @@ from benchmarks.runs import SLOW, UNIORCH, Bench
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, NEW_TOKENS = 256, 48
-# Neither device of the pipeline has room for the whole model.
-MEMORY_GB = (0.9, 0.9)
-BATCH_SIZES = (8, 16, 32, 64)
+HOME_CACHE = Path.home() / ".cache"
+BATCH_SIZES = (16, 32, 64)
 FAST, THROTTLED, REPLICAS, PIPELINE = "full-speed core", "throttled core", "both, as replicas", "both, as a pipeline"
-DEVICES = {
-    FAST: [{}],
-    THROTTLED: [{"throttle": SLOW}],
-    REPLICAS: [{}, {"throttle": SLOW}],
-    PIPELINE: [{"memory_gb": MEMORY_GB[0]}, {"throttle": SLOW, "memory_gb": MEMORY_GB[1]}],
-}
+# As in Llama 3 8B, a layer's weights are as large as the keys and values of 110,000 tokens. In SmolLM2 it is 9,000.
+GROUPED = {"hidden_size": 768, "intermediate_size": 2560, "num_hidden_layers": 24, "num_attention_heads": 24}
+GROUPED |= {"num_key_value_heads": 1, "vocab_size": 4096, "eos_token_id": None}
+# Each device's limit in the pipeline: just too little for the whole model.
+MEMORY_GB, GROUPED_MEMORY_GB = 0.92, 1.06
 _REQUESTS = (
     "Answer yes or no: is this about files?",
     "Give this a title.",
@@ -46,29 +44,58 @@ def chats(count):
 
 
 class Runs:
-    """Each gives the new tokens a second, from the moment that the model is loaded, and the answers."""
+    """One model on some prompts. ``speeds`` has each run's new tokens a second, from when the model is loaded."""
 
-    def __init__(self, folder, count):
-        self._folder, self._prompts = folder, folder / "prompts.jsonl"
-        self._prompts.write_text("".join(json.dumps(row) + "\n" for row in chats(count)))
+    def __init__(self, folder, model, rows, memory_gb):
+        self._folder, self._model, self._prompts = folder, model, Path(tempfile.mkdtemp(dir=folder), "prompts.jsonl")
+        self._prompts.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        self._devices = {
+            FAST: [{}],
+            THROTTLED: [{"throttle": SLOW}],
+            REPLICAS: [{}, {"throttle": SLOW}],
+            PIPELINE: [{"memory_gb": memory_gb}, {"throttle": SLOW, "memory_gb": memory_gb}],
+        }
+        self.speeds, self._first_answers = {}, None
 
-    def uniorch(self, devices):
+    def uniorch(self, name):
         scratch = Path(tempfile.mkdtemp(dir=self._folder))
-        node = {"name": "local", "devices": [{"chip": "cpu", **each} for each in devices]}
+        node = {"name": "local", "devices": [{"chip": "cpu", **each} for each in self._devices[name]]}
         (scratch / "cluster.json").write_text(json.dumps({"nodes": [node]}))
-        command = [UNIORCH, "generate", MODEL, "--prompts", self._prompts, "--to", scratch / "answers.jsonl", "--json"]
-        command += ["--cluster", scratch / "cluster.json", "--max-new-tokens", str(NEW_TOKENS)]
-        hub = os.environ.get("HF_HOME") or Path(
-            os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface"
-        )
-        report = _json_of(command, {"XDG_CACHE_HOME": str(self._folder / "cache"), "HF_HOME": str(hub)})
+        command = [UNIORCH, "generate", self._model, "--prompts", self._prompts, "--cluster", scratch / "cluster.json"]
+        command += ["--max-new-tokens", str(NEW_TOKENS), "--json"]
+        hub = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or HOME_CACHE, "huggingface")
+        environment = {"XDG_CACHE_HOME": str(self._folder / "cache"), "HF_HOME": str(hub)}
+        if name == PIPELINE:
+            [replica] = _json_of([*command, "--plan"], environment)["replicas"]
+            print("The stages have", *(f"{each['layers']} layers on {each['devices']}" for each in replica["stages"]))
+        report = _json_of([*command, "--to", scratch / "answers.jsonl"], environment)
         answers = [json.loads(line)["output_ids"] for line in (scratch / "answers.jsonl").read_text().splitlines()]
-        return report["tokens"] / report["seconds"], answers
+        self._note(name, report["seconds"], answers)
 
-    def transformers(self, *options):
+    def transformers(self, name, *options):
         command = [sys.executable, Path(__file__).with_name("peer_generate.py"), MODEL, self._prompts, str(NEW_TOKENS)]
         report = _json_of([*command, *options], Bench.peer_environment())
-        return sum(map(len, report["answers"])) / report["seconds"], report["answers"]
+        self._note(name, report["seconds"], report["answers"])
+
+    def ratios(self, ours, *theirs):
+        rounds = zip(self.speeds[ours], *map(self.speeds.get, theirs), strict=True)
+        return [own / sum(others) for own, *others in rounds]
+
+    def of_summed_speed(self, title, name, percent):
+        return Target.of_rounds(
+            f"{title}, of the summed solo speeds", self.ratios(name, FAST, THROTTLED), at_least=percent, unit="%"
+        )
+
+    def print(self, title):
+        print(f"\n| {title} | new tokens/s | Range |\n|---|---|---|")
+        for name, each in self.speeds.items():
+            print(f"| {name} | {statistics.median(each):.0f} | {min(each):.0f}-{max(each):.0f} |")
+
+    def _note(self, name, seconds, answers):
+        self._first_answers = self._first_answers or answers
+        self.speeds.setdefault(name, []).append(speed := sum(map(len, answers)) / seconds)
+        same = sum(one == other for one, other in zip(answers, self._first_answers, strict=True))
+        print(f"{name}: {speed:.1f} tokens/s, {same} of {len(answers)} answers as the first run's", flush=True)
 
 
 def _json_of(command, environment):
@@ -78,55 +105,54 @@ def _json_of(command, environment):
     return json.loads(result.stdout)
 
 
+def smollm2(folder, count, rounds):
+    runs = Runs(folder, MODEL, chats(count), MEMORY_GB)
+    try:
+        runs.transformers("transformers, continuous batching", "--continuous")
+    except RuntimeError as error:
+        print(f"transformers' continuous batching does not run here: {str(error).splitlines()[-1]}")
+    peers = {f"transformers, batches of {size} sorted by length": f"--batch={size}" for size in BATCH_SIZES}
+    for name, size in peers.items():
+        runs.transformers(name, size, "--sort")
+    best = max(peers, key=runs.speeds.get)
+    for index in range(rounds):
+        if index:
+            runs.transformers(best, peers[best], "--sort")
+        for name in (FAST, REPLICAS, THROTTLED, PIPELINE):
+            runs.uniorch(name)
+    runs.print("SmolLM2-135M")
+    return [
+        Target.of_rounds("one core, against generate at its best", runs.ratios(FAST, best), at_least=1.3),
+        runs.of_summed_speed("replicas", REPLICAS, 90),
+        runs.of_summed_speed("pipeline of SmolLM2", PIPELINE, 75),
+    ]
+
+
+def grouped(folder, count, rounds):
+    """Random weights, and prompts of the same lengths."""
+    from transformers import AutoTokenizer, LlamaConfig
+
+    LlamaConfig(**GROUPED).save_pretrained(model := folder / "grouped")
+    messages = [row["messages"] for row in chats(count)]
+    prompts = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(messages, add_generation_prompt=True)
+    rows = [{"input_ids": [token % GROUPED["vocab_size"] for token in ids]} for ids in prompts["input_ids"]]
+    runs = Runs(folder, model, rows, GROUPED_MEMORY_GB)
+    for name in (FAST, PIPELINE, THROTTLED) * rounds:
+        runs.uniorch(name)
+    runs.print("A Llama with a small cache")
+    return [runs.of_summed_speed("pipeline of a Llama with a small cache", PIPELINE, 75)]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--prompts", type=int, default=PROMPTS)
-    options, speeds = parser.parse_args(), {}
-
-    def measured(name, speed, answers):
-        speeds.setdefault(name, []).append(speed)
-        same = sum(one == other for one, other in zip(answers, expected or answers, strict=True))
-        print(f"{name}: {speed:.1f} tokens/s, {same} of {len(answers)} answers as the first run's", flush=True)
-        return answers
-
+    options = parser.parse_args()
+    print("In fp32. A throttled core is emulated.")
     with tempfile.TemporaryDirectory() as folder:
-        runs, expected = Runs(Path(folder), options.prompts), None
-        peers = {
-            f"transformers, batches of {size} sorted by length": ("--sort", f"--batch={size}") for size in BATCH_SIZES
-        }
-        for name, flags in peers.items():
-            answers = measured(name, *runs.transformers(*flags))
-            expected = expected or answers
-        best = max(peers, key=lambda name: speeds[name])
-        measured("transformers, that size in the file's order", *runs.transformers(peers[best][1]))
-        try:
-            measured("transformers, continuous batching", *runs.transformers("--continuous"))
-        except RuntimeError as error:
-            print(f"transformers' continuous batching does not run here: {str(error).splitlines()[-1]}")
-        speeds[best] = []
-        for _ in range(options.rounds):
-            measured(best, *runs.transformers(*peers[best]))
-            for name, devices in DEVICES.items():
-                measured(name, *runs.uniorch(devices))
-    print("\n| Run | new tokens/s | Range |\n|---|---|---|")
-    for name, each in speeds.items():
-        print(f"| {name} | {statistics.median(each):.0f} | {min(each):.0f}-{max(each):.0f} |")
-
-    def ratios(ours, *theirs):
-        return [own / sum(others) for own, *others in zip(speeds[ours], *map(speeds.get, theirs), strict=True)]
-
-    print_targets(
-        [
-            Target.of_rounds("one core, against generate at its best", ratios(FAST, best), at_least=1.3),
-            Target.of_rounds(
-                "replicas, of the summed solo speeds", ratios(REPLICAS, FAST, THROTTLED), at_least=90, unit="%"
-            ),
-            Target.of_rounds(
-                "pipeline, of the summed solo speeds", ratios(PIPELINE, FAST, THROTTLED), at_least=75, unit="%"
-            ),
-        ]
-    )
+        targets = smollm2(Path(folder), options.prompts, options.rounds)
+        targets += grouped(Path(folder), options.prompts // 2, options.rounds)
+    print_targets(targets)
 
 
 if __name__ == "__main__":

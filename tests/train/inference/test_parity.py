@@ -1,6 +1,7 @@
 """Real workers generate and score as plain transformers does, however they are split."""
 
 import json
+from collections import Counter
 
 import pytest
 from peft import PeftModel
@@ -13,6 +14,8 @@ from tests.support.samples import call_in_this_process
 from uniorch.core.errors import InputError
 from uniorch.sdk import evaluation_job, generation_job
 from uniorch.train.inference.decoder import Decoder
+from uniorch.train.inference.generating import Generating
+from uniorch.train.inference.seats import Row, Seats
 
 NEW_TOKENS = 14
 LAYOUTS = {
@@ -96,6 +99,33 @@ def test_sinks_chunks_and_rotary_embeddings_that_follow_the_length(tmp_path, wor
     prompts = write_prompts(tmp_path / "prompts.jsonl", 6, longest=26)
     expected = [greedy(loaded(model), [each], NEW_TOKENS)[0] for each in prompts]
     assert ids_of(answers(workers, model, tmp_path, [replica(1, (2, 0), (2, 1))])) == expected
+
+
+def with_a_small_cache(_rank, monkeypatch):
+    """Answers are taken to end at once, so more rows come in than can stay. Gives how often each was read."""
+    reads, order = Counter(), Generating._order
+
+    def counted(generating, lane):
+        reads.update((made := order(generating, lane)).started.keys())
+        return made
+
+    monkeypatch.setattr("uniorch.core.data.preparation.call", call_in_this_process)
+    monkeypatch.setattr("uniorch.train.inference.generating.Seats", lambda _, may_yield: Seats(250, may_yield))
+    monkeypatch.setattr(Row, "tokens_to_come", lambda *_: 1)
+    monkeypatch.setattr(Generating, "_order", counted)
+    return lambda: max(reads.values(), default=0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_row_yields_its_place_in_a_full_cache_unless_that_would_change_its_answer(tmp_path, workers, dynamic):
+    changes = {"max_position_embeddings": 20, "rope_parameters": DYNAMIC} if dynamic else {}
+    model = make_small(tmp_path / "model", "llama", **changes, initializer_range=0.3, eos_token_id=None)
+    prompts = write_prompts(tmp_path / "prompts.jsonl", 8, longest=26)
+    layout = on([replica(1, (2, 0), (2, 1))])
+    job = generation_job(model, tmp_path / "prompts.jsonl", max_new_tokens=24, overrides=layout)
+    assert (max(workers.run(job, tmp_path / "out", prepare=with_a_small_cache)) == 1) == dynamic
+    expected = [greedy(loaded(model), [each], 24)[0] for each in prompts]
+    assert ids_of(read_rows(tmp_path / "out/answers.jsonl")) == expected
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 4, "alpha": 32}], ids=["full", "lora"])

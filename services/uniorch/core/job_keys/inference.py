@@ -11,7 +11,9 @@ from uniorch.core.formats.schema import Real, Settings, Whole
 MAX_PROMPT_CHARACTERS = 1 << 19
 DEFAULT_NEW_TOKENS = 256
 # A cache keeps rows of like length together. Of the slots for them, it leaves at most this share spare.
-SPARE_SLOTS = 0.5
+SPARE_SLOTS = 0.25
+# What a token takes of the cache on average, with the unused ends of the slots, and the spare slots.
+MEAN_RESERVE = 1.2 * (1 + SPARE_SLOTS)
 _SMALLEST_SLOT_TOKENS = 32
 
 

@@ -10,15 +10,17 @@ from typing import NamedTuple
 
 from uniorch.core.cluster import Device
 from uniorch.core.job import Lengths, Precision
-from uniorch.core.job_keys.inference import reserved_tokens
+from uniorch.core.job_keys.inference import MEAN_RESERVE, reserved_tokens
 from uniorch.core.plan import loss_chunk_tokens
 from uniorch.hhem.cost.memory import ALLOCATOR_SLACK, ELEMENT_BYTES, LOGIT_BYTES, layer_activation_bytes, runtime_bytes
 from uniorch.hhem.cost.memory.weights import held_bytes, stage_weights
 from uniorch.hhem.cost.model import CostModel, Group
 
 # Beyond this many rows in a micro-batch, and this many tokens read at once, a device gains little.
-CPU_ROWS, ACCELERATOR_ROWS = 64, 256
+CPU_ROWS, ACCELERATOR_ROWS = 128, 256
 CPU_READ_TOKENS, ACCELERATOR_READ_TOKENS = 512, 4096
+# A CPU's profiled bandwidth is that of its caches. To fetch weights from memory takes it as long as so many rows do.
+CPU_FETCH_ROWS = 20
 
 
 class Place(NamedTuple):
@@ -75,7 +77,7 @@ class InferenceCost:
         if not self.new_tokens:
             return 0
         typical, longest = (each + self.new_tokens for each in (self.lengths.mean_tokens, self.lengths.most_tokens))
-        return max(rows * reserved_tokens(typical), reserved_tokens(longest))
+        return max(round(rows * max(reserved_tokens(1), typical * MEAN_RESERVE)), reserved_tokens(longest))
 
     def pass_time(self, place: Place, layers: float, *, first: bool, last: bool) -> PassTime:
         parts, counts = self._part_times(place), (first, layers, last)
@@ -97,7 +99,7 @@ class InferenceCost:
         )
         held = held_bytes(self.job, shape, weights, element) + weights.trained * element
         cache = cache_tokens * self._cached_elements(layers, degree) * element
-        longest = self.lengths.most_tokens
+        longest = self.lengths.most_tokens + self.new_tokens  # A row that has yielded its place is read again.
         tokens = min(rows * longest, max(read_tokens, longest) + rows * bool(self.new_tokens))
         activations = tokens * layer_activation_bytes(shape, longest, element, degree) / longest
         scored = rows if self.new_tokens else min(tokens, loss_chunk_tokens(on_cpu=self._is_cpu(place.devices)))
@@ -135,9 +137,9 @@ class InferenceCost:
             for index, (read, _) in enumerate(self._reading.part_times(*place, samples)[:3]):
                 one, full = (each[index][0] for each in passes)
                 new = max(0.0, full - one) / (rows - 1)
-                fixed = max(0.0, one - new)
+                fixed = max(one - new, CPU_FETCH_ROWS * new if self._is_cpu(place.devices) else 0.0)
                 cached = self._cache_read_seconds(place) if index == 1 else 0.0
-                parts.append(PassTime(fixed, max(0.0, read - fixed) / (samples * tokens), new + cached))
+                parts.append(PassTime(fixed, max(0.0, read - max(0.0, one - new)) / (samples * tokens), new + cached))
             self._parts[key] = parts
         return self._parts[key]
 

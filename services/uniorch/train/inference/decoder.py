@@ -32,12 +32,13 @@ _TRIAL_TOKENS, _TRIAL_READ = (7, 5), (4, 3)
 class Order:
     """The next pass of the micro-batch ``lane``: each ``continued`` row's new token, and the ``started`` rows' tokens.
 
-    The micro-batch's other rows are over.
+    The micro-batch's other rows are over, and so are all of the ``empty`` ones.
     """
 
     lane: int
     continued: Mapping[int, int] = field(default_factory=dict)
     started: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    empty: Sequence[int] = ()
 
 
 class Decoder:
@@ -55,6 +56,8 @@ class Decoder:
             self.way = "own" if stage.cut is None and agreed(self._own_cache_works()) else "none"
 
     def run(self, order: Order, receive: Receive) -> Any:
+        for lane in order.empty:
+            self._caches.pop(lane, None)
         before = self._tokens[order.lane]
         tokens = {row: before[row] for row in order.continued} | {row: list(ids) for row, ids in order.started.items()}
         self._tokens[order.lane] = tokens

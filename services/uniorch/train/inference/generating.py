@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from uniorch.core.job_keys.inference import reserved_tokens
 from uniorch.core.plan import Replica
 from uniorch.train.inference.backlog import Backlog, Board
 from uniorch.train.inference.conveyor import Conveyor
 from uniorch.train.inference.decoder import Decoder, Order
+from uniorch.train.inference.seats import Row, Seats
 
 # After this many answers, their mean length is what further ones are expected to have.
 _TELLING_ANSWERS = 8
@@ -21,25 +21,15 @@ _TELLING_ANSWERS = 8
 class Endings:
     """An answer ends with one of the ``stops``, after ``new_tokens``, or when its row fills the ``context``.
 
-    A row is read again when it has ``reread_at`` tokens, since LongRoPE then changes the keys of all before.
+    A row is read again when it has ``reread_at`` tokens, since LongRoPE then changes the keys of all before. With
+    dynamic scaling no row ``may_reread``, since its keys keep the frequencies of the pass that made them.
     """
 
     stops: Collection[int]
     new_tokens: int
     context: int
     reread_at: int = 0
-
-
-@dataclass
-class _Row:
-    index: int
-    tokens: list[int]
-    prompt_tokens: int
-    most_tokens: int
-
-    @property
-    def answer(self) -> list[int]:
-        return self.tokens[self.prompt_tokens :]
+    may_reread: bool = True
 
 
 class Generating:
@@ -61,9 +51,10 @@ class Generating:
         self._conveyor, self._decoder, self._backlog, self._board = conveyor, decoder, backlog, board
         self._prompt_of, self._endings, self._streams = prompt_of, endings, streams
         self._most_rows = replica.microbatch_size if decoder.way == "shared" else 1
-        self._most_read, self._cache_tokens = replica.microbatch_tokens, replica.forward_only.cache_tokens
-        self._lanes: list[dict[int, _Row]] = [{} for _ in range(replica.forward_only.in_flight)]
-        self._waiting: _Row | None = None
+        self._most_read = replica.microbatch_tokens
+        self._seats = Seats(replica.forward_only.cache_tokens, endings.may_reread)
+        self._lanes: list[dict[int, Row]] = [{} for _ in range(replica.forward_only.in_flight)]
+        self._waiting = deque[Row]()
         self._answers = self._answer_tokens = 0
 
     def run(self) -> None:
@@ -89,27 +80,34 @@ class Generating:
 
     def _order(self, lane: int) -> Order:
         rows = self._lanes[lane]
+        while rows and not self._seats.hold(self._seated()):
+            self._waiting.appendleft(rows.popitem()[1])  # The newest yields its place, and is read again later.
         again = {index: row.tokens for index, row in rows.items() if len(row.tokens) == self._endings.reread_at}
         continued = {index: row.tokens[-1] for index, row in rows.items() if index not in again}
         started, read = again, 0
-        while len(rows) < self._most_rows and (row := self._waiting or self._take()):
-            self._waiting, held = row, [each for rows in self._lanes for each in rows.values()]
-            is_full = held and sum(reserved_tokens(each.most_tokens) for each in (*held, row)) > self._cache_tokens
-            if is_full or (read and read + row.prompt_tokens > self._most_read):
+        while len(rows) < self._most_rows and (row := self._next_in_line()):
+            if read and read + len(row.tokens) > self._most_read:
                 break
-            rows[row.index], started[row.index], self._waiting = row, row.tokens, None
-            read += row.prompt_tokens
-            if len(rows) > min(map(len, self._lanes)) + max(1, self._most_rows // 4):
+            if not self._seats.will_hold([*self._seated(), row], self._backlog.new_tokens):
+                break
+            rows[row.index], started[row.index] = self._waiting.popleft(), row.tokens
+            read += len(row.tokens)
+            if len(rows) > min(map(len, self._lanes)) + max(1, self._most_rows // 8):
                 break  # The other micro-batches are to have their part.
-        return Order(lane, continued, started)
+        return Order(lane, continued, started, [at for at, each in enumerate(self._lanes) if not each])
 
-    def _take(self) -> _Row | None:
-        if (index := self._backlog.take()) is None:
-            return None
-        tokens = self._prompt_of(index)
-        return _Row(index, tokens, len(tokens), min(len(tokens) + self._endings.new_tokens, self._endings.context))
+    def _seated(self) -> list[Row]:
+        return [row for rows in self._lanes for row in rows.values()]
 
-    def _extend(self, rows: dict[int, _Row], tokens: dict[int, int]) -> None:
+    def _next_in_line(self) -> Row | None:
+        if not self._waiting and (index := self._backlog.take()) is not None:
+            tokens, endings = self._prompt_of(index), self._endings
+            self._waiting.append(
+                Row(index, tokens, len(tokens), min(len(tokens) + endings.new_tokens, endings.context))
+            )
+        return self._waiting[0] if self._waiting else None
+
+    def _extend(self, rows: dict[int, Row], tokens: dict[int, int]) -> None:
         self._board.add("tokens", len(tokens))
         for index, token in tokens.items():
             (row := rows[index]).tokens.append(token)
@@ -120,7 +118,7 @@ class Generating:
             elif self._streams:
                 self._board.put(f"part/{len(row.tokens) - row.prompt_tokens}", [token])
 
-    def _finish(self, row: _Row, reason: str) -> None:
+    def _finish(self, row: Row, reason: str) -> None:
         self._board.put(f"answer/{row.index}", [row.prompt_tokens, row.answer, reason])
         self._answers += 1
         self._answer_tokens += len(row.answer)
@@ -128,11 +126,5 @@ class Generating:
             self._backlog.new_tokens = self._answer_tokens / self._answers
 
     def _note_work(self) -> None:
-        """A row that is already longer than was expected is taken to go on for half as long again."""
-        expected, waiting = self._backlog.new_tokens, self._waiting
-        left = sum(
-            min(row.most_tokens - len(row.tokens), max(expected / 2, row.prompt_tokens + expected - len(row.tokens)))
-            for rows in self._lanes
-            for row in rows.values()
-        )
-        self._backlog.note(waiting.prompt_tokens if waiting else 0, left + (expected if waiting else 0))
+        to_come = sum(row.tokens_to_come(self._backlog.new_tokens) for row in (*self._seated(), *self._waiting))
+        self._backlog.note(sum(len(row.tokens) for row in self._waiting), to_come)

@@ -42,9 +42,12 @@ class TextFiles:
     def endings(self, new_tokens: int) -> Endings:
         config = self._source.config.get_text_config()
         context = context_tokens(read_json(Path(self._recipe.model, "config.json")))
-        is_longrope = (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
+        rope = getattr(config, "rope_parameters", None) or {}
+        is_longrope = rope.get("rope_type") == "longrope"
         short = getattr(config, "original_max_position_embeddings", None) if is_longrope else None
-        return Endings(frozenset(self._stops()), new_tokens, context, short + 1 if short else 0)
+        return Endings(
+            frozenset(self._stops()), new_tokens, context, short + 1 if short else 0, "dynamic" not in str(rope)
+        )
 
     def prompt(self, text: str, chat: bool | None) -> list[int]:
         tokenizer = self.tokenizer or load_tokenizer(self._recipe)

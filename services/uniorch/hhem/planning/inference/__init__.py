@@ -129,7 +129,7 @@ def _described(model: InferenceCost, pipelines: Sequence[Pipeline], *, keep_idle
 def _does_not_fit(model: InferenceCost, place: Place) -> InputError:
     cost, tokens = model.cost, model.lengths.most_tokens + model.new_tokens
     needed = model.memory_bytes(place, range(cost.layers), model.cache_tokens(1), 1, 1)
-    there = sum(device.memory_bytes for device in cost.devices.values())
+    lacking = needed - model.room_bytes(place)
     remedies = ["add devices"]
     if model.shape and model.shape.most_stages == 1:
         remedies = ["use a larger device, since this model cannot be cut into stages"]
@@ -139,6 +139,6 @@ def _does_not_fit(model: InferenceCost, place: Place) -> InputError:
         remedies.append("set precision to bf16")
     return model.job.error(
         "model",
-        f"with a row of {tokens:,} tokens it needs {format_bytes(needed)} on one device, and no split fits the "
-        f"{format_bytes(there)} of {len(cost.devices)}; {', or '.join(remedies)}",
+        f"with a row of {tokens:,} tokens it needs {format_bytes(needed)} on one device, {format_bytes(lacking)} more "
+        f"than {place.devices[0]} has, and no split fits; {', or '.join(remedies)}",
     )

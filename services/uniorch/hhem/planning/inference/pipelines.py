@@ -13,20 +13,31 @@ from uniorch.core.plan import ForwardOnly, Replica, Stage
 from uniorch.hhem.cost.inference import InferenceCost, PassTime, Place
 from uniorch.hhem.planning.boundaries import nearest_cuts
 
+_SHORTER_ROWS = 2
+# Passes that read prompts take longer than others. Without a spare micro-batch, the stages lose this much by it.
+_WAITING = 0.2
+
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Each of its micro-batches has up to ``rows``."""
+    """Each of its micro-batches has room for so many ``rows`` of the greatest length that a typical one can reach."""
 
     model: InferenceCost
     places: tuple[Place, ...]
     layers: tuple[int, ...]
     rows: int
+    spare: bool = True
 
     @property
     def in_flight(self) -> int:
-        """One for each stage, and one more, so that a stage need not wait when passes are unequal."""
-        return min(self.model.count, len(self.places) + (len(self.places) > 1))
+        """Micro-batches: one for each stage, and perhaps a ``spare`` one."""
+        return min(self.model.count, len(self.places) + (self.spare and len(self.places) > 1))
+
+    @property
+    def most_rows(self) -> int:
+        """More fit while they are shorter."""
+        most = min(self.model.most_rows(place.devices) for place in self.places)
+        return min(most, self.rows * (_SHORTER_ROWS if self.model.new_tokens else 1))
 
     @property
     def cache_tokens(self) -> int:
@@ -63,14 +74,15 @@ class Pipeline:
         stages = [model.row_seconds(time, rows, self.read_tokens) for time in self.times]
         ring = [*self.places, self.places[0]] if len(self.places) > 1 else []
         hops = sum(model.hop_seconds(*pair, rows) for pair in itertools.pairwise(ring))
-        return max(count * max(stages), waves * (rows * sum(stages) + (1 + model.new_tokens) * hops))
+        waiting = _WAITING if ring and not self.spare else 0.0
+        return max(count * max(stages) * (1 + waiting), waves * (rows * sum(stages) + (1 + model.new_tokens) * hops))
 
     def share_of(self, pipelines: Sequence[Pipeline]) -> float:
         """About how many rows it takes, as one of these."""
         return max(1.0, self.model.count / self.row_seconds / sum(1 / each.row_seconds for each in pipelines))
 
     def memory_bytes(self, position: int, span: range) -> int:
-        return self.model.memory_bytes(self.places[position], span, self.cache_tokens, self.rows, self.read_tokens)
+        return self.model.memory_bytes(self.places[position], span, self.cache_tokens, self.most_rows, self.read_tokens)
 
     def has_room(self, position: int, span: range) -> bool:
         return self.memory_bytes(position, span) <= self.model.room_bytes(self.places[position])
@@ -89,7 +101,7 @@ class Pipeline:
             for position, (place, span, time) in enumerate(zip(self.places, self.spans, self.times, strict=True))
         )
         return Replica(
-            0, stages, self.rows, 1, self.read_tokens, ForwardOnly(self.in_flight, self.cache_tokens, *slowest)
+            0, stages, self.most_rows, 1, self.read_tokens, ForwardOnly(self.in_flight, self.cache_tokens, *slowest)
         )
 
 
@@ -99,12 +111,15 @@ class Pipelines:
     def __init__(self, model: InferenceCost) -> None:
         self._model = model
         self.most_stages = model.shape.most_stages if model.shape and model.shape.by_layer else 1
-        self._known: dict[object, tuple[bool, tuple[int, ...], int] | None] = {}
+        self._known: dict[object, tuple[bool, tuple[int, ...], int, bool] | None] = {}
 
     def with_layers(self, places: Sequence[Place], layers: Sequence[int]) -> Pipeline | None:
         """With as many rows as fit. None if not even one does."""
-        pipeline = Pipeline(self._model, tuple(places), tuple(layers), 1)
+        smallest = (Pipeline(self._model, tuple(places), tuple(layers), 1, spare) for spare in (True, False))
+        found = filter(None, map(self._filled, smallest))
+        return min(found, key=lambda each: each.seconds(self._model.count), default=None)
 
+    def _filled(self, pipeline: Pipeline) -> Pipeline | None:
         def is_too_many(rows: int) -> bool:
             larger = replace(pipeline, rows=rows)
             return not all(itertools.starmap(larger.has_room, enumerate(pipeline.spans)))
@@ -124,11 +139,11 @@ class Pipelines:
         if key not in self._known:
             found = [each for order in (places[::-1], places) for each in self._candidates(order, fraction)]
             best = min(found, key=lambda each: each.seconds(model.count), default=None)
-            self._known[key] = (best.places[0] != places[0], best.layers, best.rows) if best else None
+            self._known[key] = (best.places[0] != places[0], best.layers, best.rows, best.spare) if best else None
         if (known := self._known[key]) is None:
             return None
-        is_reversed, layers, rows = known
-        return Pipeline(model, tuple(places[::-1] if is_reversed else places), layers, rows)
+        is_reversed, layers, rows, spare = known
+        return Pipeline(model, tuple(places[::-1] if is_reversed else places), layers, rows, spare)
 
     def _candidates(self, places: Sequence[Place], fraction: float) -> list[Pipeline]:
         """Room for fewer rows leaves more freedom to give the fast stages their layers."""
