@@ -20,7 +20,7 @@ from uniorch.hhem.cost.model import CostModel, Group
 CPU_ROWS, ACCELERATOR_ROWS = 128, 256
 CPU_READ_TOKENS, ACCELERATOR_READ_TOKENS = 512, 4096
 # A CPU's profiled bandwidth is that of its caches. To fetch weights from memory takes it as long as so many rows do.
-CPU_FETCH_ROWS = 20
+CPU_FETCH_ROWS = 32
 
 
 class Place(NamedTuple):

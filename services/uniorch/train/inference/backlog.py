@@ -22,6 +22,8 @@ POLL_SECONDS = 0.02
 _STOP = 1 << 40
 # The store counts in whole numbers.
 _UNITS = 1 << 24
+# A replica is done with its longest answer, which is taken to be so many times the mean.
+_LONGEST_ANSWER = 1.5
 
 
 class Board:
@@ -100,7 +102,8 @@ class Backlog:
         """None if this replica should have no further row now."""
         if (left := len(self._rows) - self._next) <= 0:
             return None
-        own_seconds = (self._work + 0.5) / self._speed + self.new_tokens * self._lag_seconds * self._slowdown.value
+        lag_seconds = _LONGEST_ANSWER * self.new_tokens * self._lag_seconds * self._slowdown.value
+        own_seconds = (self._work + 0.5) / self._speed + lag_seconds
         is_late = own_seconds > (self._all["work"] + left) / max(self._all["speed"], self._speed)
         is_alone = self._all["speed"] <= self._speed * (1 + 1e-3)
         if is_late and not is_alone and (self._work or not self._is_quickest):

@@ -13,7 +13,7 @@ from uniorch.train.inference.conveyor import Conveyor
 from uniorch.train.inference.decoder import Decoder, Order
 from uniorch.train.inference.seats import Row, Seats
 
-# After this many answers, their mean length is what further ones are expected to have.
+# Before this many answers have ended, each is expected to run to its greatest length.
 _TELLING_ANSWERS = 8
 
 
@@ -109,6 +109,7 @@ class Generating:
 
     def _extend(self, rows: dict[int, Row], tokens: dict[int, int]) -> None:
         self._board.add("tokens", len(tokens))
+        self._answer_tokens += len(tokens)
         for index, token in tokens.items():
             (row := rows[index]).tokens.append(token)
             if token in self._endings.stops:
@@ -121,10 +122,10 @@ class Generating:
     def _finish(self, row: Row, reason: str) -> None:
         self._board.put(f"answer/{row.index}", [row.prompt_tokens, row.answer, reason])
         self._answers += 1
-        self._answer_tokens += len(row.answer)
-        if self._answers >= _TELLING_ANSWERS:
-            self._backlog.new_tokens = self._answer_tokens / self._answers
 
     def _note_work(self) -> None:
+        """Short answers end first. So the tokens of those that still run count towards the mean length, too."""
+        if self._answers >= _TELLING_ANSWERS:
+            self._backlog.new_tokens = min(self._endings.new_tokens, self._answer_tokens / self._answers)
         to_come = sum(row.tokens_to_come(self._backlog.new_tokens) for row in (*self._seated(), *self._waiting))
         self._backlog.note(sum(len(row.tokens) for row in self._waiting), to_come)
