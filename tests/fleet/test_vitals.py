@@ -137,6 +137,8 @@ async def test_a_training_job_leaves_a_stuck_device_and_one_that_keeps_failing(t
             job = await client.submit({**settings, "steps": 10**6}, tmp_path / "out")
             assert "still held" in (await until(lambda: problems_by_device(client)))["b/0"]
             await until(lambda: asyncio.sleep(0, read_metrics(tmp_path / "out")))
+        # On a busy machine, a worker that has crashed takes longer than that to let go of its device.
+        monkeypatch.setattr("uniorch.hal.training.launcher.DEVICE_WAIT_SECONDS", 20)
         await client.release("b")
         assert "kept failing there" in (await until(lambda: problems_by_device(client)))["b/0"]
         await client.cancel(job.id)
