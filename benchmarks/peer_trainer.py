@@ -7,7 +7,7 @@ from pathlib import Path
 
 import datasets
 import torch.distributed as dist
-from peer_trl import Clock
+from peer_trl import COMMON_SETTINGS, Clock
 from tokenizers import Tokenizer, models
 from transformers import (
     AutoModelForCausalLM,
@@ -35,19 +35,10 @@ def main():
     core = Tokenizer(models.WordLevel({"<pad>": 0}, "<pad>"))
     settings = TrainingArguments(
         output_dir=str(options.output / "trainer"),
-        use_cpu=True,
-        optim="adamw_torch_fused",
-        learning_rate=1e-4,
         max_steps=steps,
         per_device_train_batch_size=ROWS_IN_A_PASS,
         gradient_accumulation_steps=size // ROWS_IN_A_PASS // ranks,
-        train_sampling_strategy="sequential",
-        ddp_find_unused_parameters=False,
-        dataloader_pin_memory=False,
-        logging_strategy="no",
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **COMMON_SETTINGS,
     )
     pids = [os.getpid()] * ranks
     if ranks > 1:

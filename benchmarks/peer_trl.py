@@ -11,6 +11,20 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
+# Those of transformers' own Trainer, too.
+COMMON_SETTINGS = {
+    "use_cpu": True,
+    "optim": "adamw_torch_fused",
+    "learning_rate": 1e-4,
+    "train_sampling_strategy": "sequential",
+    "ddp_find_unused_parameters": False,
+    "dataloader_pin_memory": False,
+    "logging_strategy": "no",
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+
 
 class Clock(TrainerCallback):
     """Writes what the benchmark reads of a UniOrch run."""
@@ -46,23 +60,14 @@ def main():
     core = Tokenizer(models.WordLevel({"<pad>": 0, "<bos>": 1, "<eos>": 2}, "<pad>"))
     settings = SFTConfig(
         output_dir=str(options.output / "trl"),
-        use_cpu=True,
         bf16=False,
         activation_checkpointing=False,
-        optim="adamw_torch_fused",
-        learning_rate=1e-4,
         max_steps=steps,
         max_length=None,
         per_device_train_batch_size=options.rows,
         gradient_accumulation_steps=size // options.rows // int(os.environ["WORLD_SIZE"]),
         padding_free=options.padding_free,
-        train_sampling_strategy="sequential",
-        ddp_find_unused_parameters=False,
-        dataloader_pin_memory=False,
-        logging_strategy="no",
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **COMMON_SETTINGS,
     )
     SFTTrainer(
         AutoModelForCausalLM.from_pretrained(job["model"]),

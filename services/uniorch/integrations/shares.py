@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uniorch.core.median_filter import MedianFilter
+from uniorch.core.balancing.median_filter import MedianFilter
 from uniorch.train.parallel.sample_split import split_batch
 
 

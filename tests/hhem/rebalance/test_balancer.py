@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.fleets import cost_model, llama, node
+from uniorch.core.balancing.median_filter import MedianFilter
 from uniorch.core.job import EvenLayout
-from uniorch.core.median_filter import MedianFilter
 from uniorch.core.plan import Replica, Stage
 from uniorch.core.worker_protocol import RankTiming, StepReport
 from uniorch.hhem.cost.model import CostModel

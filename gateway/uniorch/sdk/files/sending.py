@@ -165,16 +165,8 @@ def _described(path: Path) -> pb.InputFile:
 
 def _run_files(link: Link, run: OutputFolder) -> Iterator[pb.RunFile]:
     newest = list(map(run.checkpoint, run.checkpoint_steps()[-SENT_CHECKPOINTS:]))
-    tops: tuple[Path, ...] = (
-        run.status,
-        run.metrics,
-        run.saved_plan,
-        run.base_record,
-        run.model_files,
-        run.tracking,
-        *newest,
-    )
-    tops += (run.answers, run.inference_record)
+    of_training = run.metrics, run.saved_plan, run.base_record, run.model_files, run.tracking, *newest
+    tops = run.status, *of_training, run.answers, run.inference_record
     with explained(run.path):
         found = (path for top in tops for path in (top, *top.rglob("*")) if path.is_file())
         sizes = {path: path.stat().st_size for path in found if is_lasting(str(path.relative_to(run.path)))}

@@ -137,9 +137,10 @@ class InferenceCost:
             for index, (read, _) in enumerate(self._reading.part_times(*place, samples)[:3]):
                 one, full = (each[index][0] for each in passes)
                 new = max(0.0, full - one) / (rows - 1)
-                fixed = max(one - new, CPU_FETCH_ROWS * new if self._is_cpu(place.devices) else 0.0)
+                profiled = max(0.0, one - new)
+                fixed = max(profiled, CPU_FETCH_ROWS * new) if self._is_cpu(place.devices) else profiled
                 cached = self._cache_read_seconds(place) if index == 1 else 0.0
-                parts.append(PassTime(fixed, max(0.0, read - max(0.0, one - new)) / (samples * tokens), new + cached))
+                parts.append(PassTime(fixed, max(0.0, read - profiled) / (samples * tokens), new + cached))
             self._parts[key] = parts
         return self._parts[key]
 

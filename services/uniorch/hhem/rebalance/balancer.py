@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from uniorch.core.median_filter import MedianFilter
+from uniorch.core.balancing.median_filter import MedianFilter
 from uniorch.core.plan import Plan
 from uniorch.core.worker_protocol import Directive, RankTiming, StepReport
 from uniorch.hhem.cost.batch_split import split_samples

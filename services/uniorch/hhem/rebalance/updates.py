@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from uniorch.core.median_filter import MedianFilter
+from uniorch.core.balancing.median_filter import MedianFilter
 from uniorch.core.plan import Plan
 from uniorch.core.worker_protocol import RankTiming
 

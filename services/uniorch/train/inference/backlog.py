@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from uniorch.core.median_filter import MedianFilter
+from uniorch.core.balancing.median_filter import MedianFilter
 from uniorch.core.plan import Plan
 from uniorch.tccl.errors import TcclError
 from uniorch.train.parallel.interruption import advance

@@ -36,8 +36,16 @@ class Pipeline:
     @property
     def most_rows(self) -> int:
         """More fit while they are shorter."""
-        most = min(self.model.most_rows(place.devices) for place in self.places)
-        return min(most, self.rows * (_SHORTER_ROWS if self.model.new_tokens else 1))
+        return min(self._devices_rows, self.rows * (_SHORTER_ROWS if self.model.new_tokens else 1))
+
+    @property
+    def useful_rows(self) -> int:
+        """Room for more would stay empty."""
+        return min(self._devices_rows, math.ceil(self.model.count / self.in_flight))
+
+    @property
+    def _devices_rows(self) -> int:
+        return min(self.model.most_rows(place.devices) for place in self.places)
 
     @property
     def cache_tokens(self) -> int:
@@ -124,7 +132,7 @@ class Pipelines:
             larger = replace(pipeline, rows=rows)
             return not all(itertools.starmap(larger.has_room, enumerate(pipeline.spans)))
 
-        rows = bisect.bisect_left(range(1, self._most_rows(pipeline) + 1), True, key=is_too_many)
+        rows = bisect.bisect_left(range(1, pipeline.useful_rows + 1), True, key=is_too_many)
         return replace(pipeline, rows=rows) if rows else None
 
     def best(self, places: Sequence[Place], fraction: float) -> Pipeline | None:
@@ -148,17 +156,13 @@ class Pipelines:
     def _candidates(self, places: Sequence[Place], fraction: float) -> list[Pipeline]:
         """Room for fewer rows leaves more freedom to give the fast stages their layers."""
         empty = Pipeline(self._model, tuple(places), (0,) * len(places), 1)
-        most = self._most_rows(empty)
+        most = empty.useful_rows
         least, found = max(1, round(fraction * most)), []
         for rows in sorted({max(least, most >> halvings) for halvings in range(most.bit_length())}):
             if (layers := self._divided(replace(empty, rows=rows))) is None:
                 break
             found.append(self.with_layers(places, layers))
         return [each for each in found if each and each.rows >= least]
-
-    def _most_rows(self, pipeline: Pipeline) -> int:
-        most = min(self._model.most_rows(place.devices) for place in pipeline.places)
-        return min(most, math.ceil(self._model.count / pipeline.in_flight))
 
     def _divided(self, empty: Pipeline) -> list[int] | None:
         """Each layer goes to the stage that has room and would be done first, or for a lone row to the fastest."""
